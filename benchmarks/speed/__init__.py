@@ -1,0 +1,1 @@
+"""Steps a second of heteps and of TensorFlow's ParameterServerStrategy, side by side."""

@@ -1,0 +1,93 @@
+"""Child processes that never outlive the benchmark."""
+
+import contextlib
+import ctypes
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed.errors import BenchmarkError
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 10
+_STARTUP_SECONDS = 240
+
+
+@dataclass
+class Child:
+    """A Python process, its log, and the descendants that it has been seen to start."""
+
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    descendants: set[psutil.Process] = field(default_factory=set)
+
+    def failure(self, what: str) -> BenchmarkError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-25:])
+        return BenchmarkError(f"{self.name} {what}. Its last output:\n{tail}")
+
+    def note_descendants(self) -> None:
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.descendants.update(psutil.Process(self.process.pid).children(recursive=True))
+
+    def stop(self) -> None:
+        """Let the process clean up, then kill whatever is left, even if Ctrl-C comes again."""
+        try:
+            self.note_descendants()
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_GRACE_SECONDS)
+        finally:
+            self.process.kill()
+            for descendant in self.descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    descendant.kill()
+            self.process.wait(_GRACE_SECONDS)
+
+
+@contextlib.contextmanager
+def python(name: str, arguments: Sequence[str], env: Mapping[str, str], log: Path) -> Iterator[Child]:
+    """Run this interpreter with `arguments` for the length of the block."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
+    child = Child(name, process, log)
+    try:
+        yield child
+    finally:
+        child.stop()
+
+
+def wait(chief: Child, seconds: float, others: Sequence[Child] = ()) -> None:
+    """Wait for `chief`, which measures for about `seconds`, to succeed, while `others` keep running."""
+    limit = _STARTUP_SECONDS + 4 * seconds
+    deadline = time.monotonic() + limit
+    while chief.process.poll() is None:
+        chief.note_descendants()
+        for other in others:
+            if other.process.poll() is not None:
+                raise other.failure(f"ended early, with status {other.process.returncode}")
+        if time.monotonic() > deadline:
+            raise chief.failure(f"has not finished in {limit:.0f} s")
+        time.sleep(0.5)
+    if chief.process.returncode != 0:
+        raise chief.failure(f"ended with status {chief.process.returncode}")
+
+
+def _end_with_parent() -> None:
+    """Cover the one ending that runs no `finally`: the benchmark is killed."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
