@@ -1,0 +1,30 @@
+"""An asynchronous parameter server for unequal machines.
+
+The public names are those of `__all__`. Every submodule is internal and may change.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from heteps.errors import HetepsError
+
+if TYPE_CHECKING:
+    from heteps.client import Client
+    from heteps.strategy import Strategy
+
+__all__ = ["Client", "HetepsError", "Strategy"]
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that a server never loads TensorFlow."""
+    if name == "Client":
+        return import_module("heteps.client").Client
+    if name == "Strategy":
+        if find_spec("tensorflow") is None:
+            raise ImportError(
+                "heteps.Strategy needs TensorFlow. Install the extra heteps[tensorflow] "
+                "(in a checkout: pip install '.[tensorflow]'), or use heteps.Client, which needs only NumPy."
+            )
+        return import_module("heteps.strategy").Strategy
+    raise AttributeError(f"module 'heteps' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from heteps.cli.main import main
+
+main()

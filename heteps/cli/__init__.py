@@ -1,0 +1,1 @@
+"""The `heteps` command: one module for each subcommand."""

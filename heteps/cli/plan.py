@@ -1,0 +1,52 @@
+"""`heteps plan`."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from heteps import machine
+from heteps.cli import options
+from heteps.coordinator.status import FORMAT
+from heteps.errors import HetepsError
+from heteps.launch.report import as_json
+from heteps.launch.tables import plan_lines
+from heteps.layout import Layout
+from heteps.optimizers.batches import batch_sizes
+from heteps.placement import Capacity, place
+
+
+def plan(
+    model: Annotated[Path, Argument(metavar="MODEL.keras", help="A saved Keras model, best a compiled one.")],
+    cluster: options.ClusterFile = None,
+    servers: options.Servers = None,
+    workers: options.Workers = None,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="The batch_size given to fit.")] = 32,
+    json: options.Json = False,
+) -> None:
+    """Show where a model's bytes would go, and why, without starting anything."""
+    chosen = options.chosen_cluster(cluster, servers, workers)
+    if not model.exists():
+        raise HetepsError(f"There is no model {model}. Save one with model.save('model.keras').")
+    if find_spec("tensorflow") is None:
+        raise HetepsError("Reading a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from heteps.workers.keras.saved import variables_in
+
+    variables, compiled = variables_in(model)
+    if not compiled:
+        print(f"heteps: {model} is not compiled, so the plan counts the state of Adam.", file=sys.stderr)
+    own = machine.memory()
+    capacities = [Capacity(n, g.memory or own, g.bandwidth, g.share) for n, g in chosen.server_members.items()]
+    sizes = batch_sizes(chosen.worker_members, batch_size)
+    result = {
+        "format": FORMAT,
+        "name": chosen.name,
+        "reference_batch": batch_size,
+        "servers": [placement.summary() for placement in place(Layout(variables), capacities, len(sizes))],
+        "workers": [{"name": name, "batch_size": size} for name, size in sizes.items()],
+    }
+    print(as_json(result) if json else "\n".join(plan_lines(result)))

@@ -1,0 +1,64 @@
+"""`heteps.Client`: a worker that joins a job, or brings a server of its own."""
+
+import atexit
+import os
+import sys
+from types import TracebackType
+from typing import Self
+
+from heteps import settings
+from heteps.address import LOOPBACK, Address
+from heteps.servers.server import Server
+from heteps.workers.client import NumpyClient
+from heteps.workers.connection import Connection
+
+
+class Client(NumpyClient):
+    """A worker that trains NumPy arrays.
+
+    It joins the job at `address` (HOST:PORT, or several with commas), else at HETEPS_ADDRESS. With neither it
+    is the only worker, and runs a server inside this process. `name` picks a member of the cluster file.
+    `timeout` is how many seconds any wait may last with no progress.
+    """
+
+    def __init__(self, address: str | None = None, *, name: str | None = None, timeout: float | None = None) -> None:
+        seconds = settings.timeout(timeout)
+        address = address or settings.text(settings.ADDRESS)
+        self._embedded: Server | None = None
+        if address:
+            addresses = Address.parse_list(address)
+        else:
+            self._embedded = Server(Address(LOOPBACK, 0), seconds)
+            addresses = [self._embedded.address]
+        try:
+            super().__init__(Connection(addresses, name or settings.text(settings.NAME), seconds))
+        except BaseException:
+            self._stop_embedded()
+            raise
+        self._pid = os.getpid()
+        atexit.register(self._at_exit)
+
+    def close(self) -> None:
+        """Leave the job, which ends when its last worker has left. Exiting Python does this too."""
+        self._leave(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._leave(None if isinstance(error, SystemExit) and not error.code else error)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:  # not in a forked child
+            # An exception that ended the script is in `last_value`; at a prompt, that one ended nothing.
+            self._leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    def _leave(self, error: BaseException | None) -> None:
+        atexit.unregister(self._at_exit)
+        self._connection.close(error)
+        self._stop_embedded()
+
+    def _stop_embedded(self) -> None:
+        server, self._embedded = self._embedded, None
+        if server:
+            server.stop()

@@ -1,0 +1,1 @@
+"""The coordinator: membership, the plan, job-wide calls and the data ledger. No socket, thread or clock."""

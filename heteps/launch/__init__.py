@@ -1,0 +1,1 @@
+"""`heteps run`: a cluster of processes on this machine."""

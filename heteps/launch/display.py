@@ -1,0 +1,93 @@
+"""What `heteps run` shows: the plan, one bar for the whole job (lines when piped), and members' output."""
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from heteps.launch import tables
+from heteps.links.control import notice_seconds
+from heteps.message import Header
+
+
+class Display:
+    def __init__(self, timeout: float) -> None:
+        self._period = notice_seconds(timeout)
+        self._lock = threading.Lock()
+        self._plan = 0
+        self.epochs_shown = 0  # how many have had their line
+        self._noticed = time.monotonic()
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[logs]}", markup=False),
+            console=Console(),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live = sys.stdout.isatty()
+        self._task = self._bar.add_task("Starting", total=None, logs="")
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._bar.stop()
+        self._live = False
+
+    def say(self, line: str) -> None:
+        self._write(line, sys.stdout)
+
+    def warn(self, line: str) -> None:
+        self._write(line, sys.stderr)
+
+    def update(self, status: Header, skipped: int = 0) -> None:
+        """`status` lacks its first `skipped` epochs, which have been shown."""
+        epochs, over = status["epochs"], status["state"] in ("finished", "failed")
+        placed = all(server["bytes"] or not server.get("weight_bytes") for server in status["servers"])
+        if status["plan"] > self._plan and placed:
+            self._plan, self._noticed = status["plan"], time.monotonic()
+            self.say("\n".join(tables.plan_lines(status)))
+        for epoch in epochs[self.epochs_shown - skipped :]:
+            # An epoch's logs follow its end, by as long as validation takes.
+            if not (epoch["settled"] and (epoch["logs"] or over or epoch is not epochs[-1])):
+                break
+            self.epochs_shown, self._noticed = self.epochs_shown + 1, time.monotonic()
+            self.say(tables.epoch_line(epoch))
+        running = epochs[-1] if skipped + len(epochs) > self.epochs_shown else None
+        if time.monotonic() - self._noticed > self._period and not over:
+            self._noticed = time.monotonic()
+            if status["waiting_for"]:
+                self.warn(f"heteps: the job is waiting for {status['waiting_for']}.")
+            elif running and not self._live:
+                self.say(tables.epoch_line(running))
+        if self._live:
+            self._draw(status)
+
+    def _draw(self, status: Header) -> None:
+        if status["epochs"]:
+            epoch = status["epochs"][-1]
+            logs = tables.logs_text(next((w["logs"] for w in status["workers"] if w["logs"]), {}))
+            name = tables.epoch_name(epoch)
+            self._bar.update(self._task, description=name, completed=epoch["examples"], total=epoch["size"], logs=logs)
+        with self._lock, suppress(OSError):
+            self._bar.refresh()
+
+    def _write(self, line: str, stream: TextIO) -> None:
+        with self._lock, suppress(OSError):  # a closed pipe must not stop the job or its clean-up
+            if self._live and stream.isatty():
+                self._bar.console.print(Text.from_ansi(line), soft_wrap=True)
+            else:
+                print(line, file=stream, flush=True)

@@ -1,0 +1,26 @@
+"""The file that `--report` writes: the job's last status, as JSON."""
+
+import json
+import os
+from pathlib import Path
+
+from heteps.errors import HetepsError
+from heteps.message import Header
+
+
+def as_json(content: Header) -> str:
+    """Strict JSON, in which a loss of NaN is null."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2)
+
+
+def check_writable(path: Path) -> None:
+    """Before the job starts, so that its report is not lost at the end."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise HetepsError(f"Cannot write the report to {path}. Name a file in a folder that exists and is writable.")
+
+
+def write(path: Path, status: Header) -> None:
+    try:
+        path.write_text(as_json(status) + "\n")
+    except OSError as error:
+        raise HetepsError(f"Cannot write the report to {path}: {error.strerror}.") from None

@@ -1,0 +1,73 @@
+"""Where each variable lies in a worker's flat copy of the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from heteps import optimizers
+from heteps.optimizers.rule import Rule
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A variable is identified by position, shape and dtype. Its name is for messages to people."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    rule: Rule
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def to_wire(self) -> list[Any]:
+        return [self.name, list(self.shape), self.dtype, self.itemsize, self.rule.to_wire()]
+
+    @classmethod
+    def from_wire(cls, wire: Sequence[Any]) -> "Variable":
+        name, shape, dtype, itemsize, rule = wire
+        return cls(name, tuple(shape), dtype, itemsize, optimizers.from_wire(rule))
+
+
+@dataclass(frozen=True)
+class Section:
+    """The bytes of all variables that follow one rule. Placement cuts each section among the servers."""
+
+    rule: Rule
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Layout:
+    """Variables end to end, grouped by rule, so that a step costs the same however many there are.
+
+    Sections that are pushed come first, so a gradient is laid out like the start of the weights.
+    """
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self.variables = list(variables)
+        self.offsets = [0] * len(variables)
+        self.sections: list[Section] = []
+        self.size = 0
+        rules = dict.fromkeys(variable.rule for variable in variables)
+        for rule in sorted(rules, key=lambda rule: not rule.pushed):
+            start = self.size
+            for index, variable in enumerate(variables):
+                if variable.rule == rule:
+                    self.offsets[index] = self.size
+                    self.size += aligned(variable.nbytes)
+            self.sections.append(Section(rule, start, self.size))
+        self.pushed_size = sum(section.size for section in self.sections if section.rule.pushed)

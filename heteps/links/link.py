@@ -1,0 +1,73 @@
+"""A connection to one server, over any stream of bytes."""
+
+from collections.abc import Sequence
+from typing import NoReturn, Protocol
+
+from heteps.errors import LinkError
+from heteps.links.threads import DaemonExecutor
+from heteps.message import Buffer, Caller, Header, Readable, Request, accepted
+
+_FITS_SOCKET_BUFFER = 256 << 10
+
+
+class Stream(Readable, Protocol):
+    def write(self, parts: Sequence[memoryview]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Link:
+    """One request at a time. After any failure it stays closed, so a late reply is never taken for a new one."""
+
+    def __init__(self, kind: str, peer: str, stream: Stream, timeout: float, shared: Buffer | None = None) -> None:
+        self.kind = kind
+        self._peer = peer
+        self._stream = stream
+        self._timeout = timeout
+        self._caller = Caller(shared)
+
+    def send(self, request: Request) -> None:
+        try:
+            self._stream.write(self._caller.encode(request))
+        except BaseException as error:
+            self._abandon(error)
+
+    def receive(self) -> Header:
+        try:
+            return self._caller.decode(self._stream)
+        except BaseException as error:
+            self._abandon(error)
+
+    def call(self, request: Request) -> Header:
+        self.send(request)
+        return accepted(self.receive())
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _abandon(self, error: BaseException) -> NoReturn:
+        self.close()
+        if isinstance(error, TimeoutError):
+            raise LinkError(
+                f"{self._peer} has not answered for {self._timeout:g} s. "
+                "Check that it is running, or raise --timeout (HETEPS_TIMEOUT)."
+            ) from None
+        if isinstance(error, OSError | EOFError):
+            raise LinkError(f"{self._peer} cannot be reached: {error}. Check that it is running.") from None
+        raise error
+
+
+def call_all(calls: Sequence[tuple[Link, Request]]) -> list[Header]:
+    """Ask several servers at once. Every reply is read before any refusal is raised."""
+    if len(calls) > 1 and any(_would_block(link, request) for link, request in calls):
+        futures = [DaemonExecutor().submit(link.call, request) for link, request in calls]
+        for future in futures:
+            future.exception()
+        return [future.result() for future in futures]
+    for link, request in calls:
+        link.send(request)
+    replies = [link.receive() for link, _ in calls]
+    return [accepted(reply) for reply in replies]
+
+
+def _would_block(link: Link, request: Request) -> bool:
+    return link.kind != "shm" and sum(b.size for b in (*request.buffers, *request.into)) > _FITS_SOCKET_BUFFER

@@ -1,0 +1,113 @@
+"""The gRPC link: one long two-way stream of chunks, so a message may have any size."""
+
+import queue
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+import grpc
+
+from heteps.address import Address
+from heteps.links.threads import DaemonExecutor, spawn
+from heteps.message import Readable
+
+CHUNK_BYTES = 1 << 20
+_SERVICE, _METHOD = "heteps.Server", "Exchange"
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # by default two servers would share a port without an error
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new attempt must not inherit the last one's back-off
+]
+
+
+def _chunks(parts: Sequence[memoryview]) -> Iterator[bytes]:
+    if sum(map(len, parts)) <= CHUNK_BYTES:
+        yield b"".join(parts)
+        return
+    for part in parts:
+        for start in range(0, len(part), CHUNK_BYTES):
+            yield bytes(part[start : start + CHUNK_BYTES])
+
+
+class _ChunkReader:
+    def __init__(self, next_chunk: Callable[[], bytes]) -> None:
+        self._next_chunk = next_chunk
+        self._rest = memoryview(b"")
+
+    def readinto(self, target: memoryview, /) -> int:
+        if not self._rest:
+            self._rest = memoryview(self._next_chunk())
+        count = min(len(target), len(self._rest))
+        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+class GrpcStream(_ChunkReader):
+    """The calling side. A thread receives for it, because gRPC has no deadline for one message of a stream."""
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        super().__init__(self._take)
+        self._timeout = timeout
+        self._outgoing: queue.SimpleQueue[Sequence[memoryview] | None] = queue.SimpleQueue()
+        self._incoming: queue.SimpleQueue[bytes | OSError] = queue.SimpleQueue()
+        self._sent = 0
+        self._closed = False
+        self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        method: Any = self._channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
+        self._receiver = spawn(self._receive, method(self._send()))
+
+    def write(self, parts: Sequence[memoryview]) -> None:
+        if self._closed:
+            raise ConnectionError("the connection was closed")
+        self._outgoing.put(parts)
+
+    def close(self) -> None:
+        self._closed = True
+        self._outgoing.put(None)
+        self._channel.close()
+        self._receiver.join(self._timeout)
+
+    def _send(self) -> Iterator[bytes]:
+        for parts in iter(self._outgoing.get, None):
+            for chunk in _chunks(parts):
+                self._sent += 1
+                yield chunk
+
+    def _receive(self, chunks: Iterable[bytes]) -> None:
+        try:
+            for chunk in chunks:
+                self._incoming.put(chunk)
+            self._incoming.put(b"")
+        except grpc.RpcError as error:
+            self._incoming.put(ConnectionError(f"gRPC reports {error.code().name}"))
+
+    def _take(self) -> bytes:
+        while True:
+            sent = self._sent
+            try:
+                chunk = self._incoming.get(timeout=self._timeout)
+            except queue.Empty:
+                if self._sent == sent:  # otherwise a large request is still on its way
+                    raise TimeoutError from None
+                continue
+            if isinstance(chunk, OSError):
+                raise chunk
+            return chunk
+
+
+def serve(address: Address, converse: Callable[[Readable], Iterable[Sequence[memoryview]]]) -> tuple[grpc.Server, int]:
+    """Start a server, and return it with its port. `converse` turns one stream's requests into replies."""
+
+    def exchange(chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        try:
+            for parts in converse(_ChunkReader(lambda: next(chunks, b""))):
+                yield from _chunks(parts)
+        except grpc.RpcError:  # the caller has gone
+            return
+
+    methods: dict[str, Any] = {_METHOD: grpc.stream_stream_rpc_method_handler(exchange)}
+    handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
+    server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=_OPTIONS)
+    port = server.add_insecure_port(str(address))
+    server.start()
+    return server, port

@@ -1,0 +1,43 @@
+"""The direct link: a plain socket, read straight into the destination."""
+
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+_MOST_PARTS = 512  # under every system's limit for one sendmsg
+
+
+class SocketStream:
+    def __init__(self, connection: socket.socket, timeout: float | None) -> None:
+        connection.settimeout(timeout)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._socket = connection
+        self._reader = connection.makefile("rb")
+
+    def write(self, parts: Sequence[memoryview]) -> None:
+        left = list(parts)
+        while left:
+            sent = self._socket.sendmsg(left[:_MOST_PARTS])
+            while left and sent >= len(left[0]):
+                sent -= len(left.pop(0))
+            if sent:
+                left[0] = left[0][sent:]
+
+    def readinto(self, target: memoryview, /) -> int | None:
+        try:
+            return self._reader.readinto(target)
+        except ValueError:  # closed by another thread
+            return 0
+
+    def close(self) -> None:
+        hang_up(self._socket)
+        self._reader.close()
+        self._socket.close()
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wake any thread that is blocked on the socket."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,40 @@
+"""What this machine gives a process, container limits included."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def memory(root: Path = Path("/")) -> int:
+    """Bytes: the least of physical memory and the limit of every enclosing control group."""
+    limits = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)])
+
+
+def cores(root: Path = Path("/")) -> float:
+    """The least of the cores that the process may run on and the quota of every enclosing control group."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [
+        *_limits(root, "", "cpu.max"),
+        *_limits(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
+    return min([allowed, *(int(quota) / int(period) for quota, period in quotas)])
+
+
+def _limits(root: Path, controller: str, *files: str) -> Iterator[list[str]]:
+    """The words of `files`, for each enclosing group that sets a limit. Version 2 has controller ''."""
+    own = Path("/")
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path)
+    for group in (own, *own.parents):
+        folder = root / "sys/fs/cgroup" / controller / group.relative_to("/")
+        with suppress(OSError):
+            words = [word for file in files for word in (folder / file).read_text().split()]
+            if words[0].isdigit():
+                yield words

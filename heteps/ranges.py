@@ -1,0 +1,41 @@
+"""Sets of whole numbers, kept as half-open ranges."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+Range = tuple[int, int]
+
+
+class RangeSet:
+    """Touching ranges merge, so a set that fills up stays small."""
+
+    def __init__(self, ranges: Iterable[Sequence[int]] = ()) -> None:
+        self._edges: list[int] = []  # start, stop, start, stop, ... ascending
+        for start, stop in ranges:
+            self.add(start, stop)
+
+    def add(self, start: int, stop: int) -> None:
+        if start < stop:
+            left, right = bisect_left(self._edges, start), bisect_right(self._edges, stop)
+            self._edges[left:right] = [start][left % 2 :] + [stop][right % 2 :]
+
+    def overlap(self, start: int, stop: int) -> int:
+        """How many numbers of the range are in the set."""
+        left, right = bisect_right(self._edges, start), bisect_left(self._edges, stop)
+        inside = [start] * (left % 2) + self._edges[left:right] + [stop] * (right % 2)
+        return sum(inside[1::2]) - sum(inside[::2])
+
+    def ranges(self) -> list[Range]:
+        return list(zip(self._edges[::2], self._edges[1::2], strict=True))
+
+    def __len__(self) -> int:
+        return sum(self._edges[1::2]) - sum(self._edges[::2])
+
+
+def gaps(sets: Sequence[RangeSet], wanted: RangeSet) -> list[Range]:
+    """What any of `sets` lacks of `wanted`, cut so that each set has all of a piece or none of it."""
+    edges = sorted({edge for held in (*sets, wanted) for piece in held.ranges() for edge in piece})
+    return [
+        piece for piece in pairwise(edges) if wanted.overlap(*piece) and not all(held.overlap(*piece) for held in sets)
+    ]

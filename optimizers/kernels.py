@@ -1,0 +1,53 @@
+"""Compilation of kernels, and the pieces that they share. Kernels check no bounds: their callers do."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_EXPONENT = np.uint32(0x7F800000)
+# State this small has no effect, and would decay into subnormal numbers, which processors handle slowly.
+_NEGLIGIBLE = np.float32(1e-30)
+
+
+def kernel(function: F) -> F:
+    """Compile for the CPU, outside the GIL, and keep the result on disk."""
+    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+@kernel
+def flush(state: np.float32) -> np.float32:
+    return state if abs(state) > _NEGLIGIBLE else np.float32(0)
+
+
+@kernel
+def move(
+    weight: np.float32, direction: np.float32, motion: tuple[np.float32, np.float32, np.float32]
+) -> tuple[np.float32, np.float32]:
+    """The new true weight, and the weight to reply with."""
+    decay, stride, ahead = motion
+    weight = weight - decay * weight - stride * direction
+    return weight, weight - ahead * direction
+
+
+@kernel
+def all_finite(bits: NDArray[np.uint32]) -> bool:
+    """Whether no float32, given as its bits, is NaN or infinite."""
+    worst = np.uint32(0)
+    for i in range(bits.size):
+        worst = max(worst, np.uint32(bits[i] & _EXPONENT))
+    return bool(worst != _EXPONENT)
+
+
+@kernel
+def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
+    """`all_finite` and a copy, in one pass."""
+    worst = np.uint32(0)
+    for i in range(bits.size):
+        target[i] = bits[i]
+        worst = max(worst, np.uint32(bits[i] & _EXPONENT))
+    return bool(worst != _EXPONENT)

@@ -1,0 +1,38 @@
+"""Which pushes a shard has applied, so that a resent one changes nothing."""
+
+from heteps.errors import ProtocolError
+from heteps.message import Header
+from heteps.ranges import RangeSet
+
+
+class Applied:
+    """For one optimizer. A pass opens only once the one before has settled, so earlier passes are one number."""
+
+    def __init__(self) -> None:
+        self.number = -1
+        self.examples = RangeSet()
+        self._sequences: dict[int, int] = {}  # incarnation -> its last push outside any pass
+
+    def has(self, push: Header) -> bool:
+        if "pass" not in push:
+            return bool(push["sequence"] <= self._sequences.get(push["incarnation"], -1))
+        if not push["ranges"] or not all(0 <= start < stop for start, stop in push["ranges"]):
+            raise ProtocolError("A push covers an empty range.")
+        if push["pass"] != self.number:
+            return bool(push["pass"] < self.number)
+        held = sum(self.examples.overlap(start, stop) for start, stop in push["ranges"])
+        if 0 < held < sum(stop - start for start, stop in push["ranges"]):
+            raise ProtocolError(f"A push of {push['ranges']} overlaps in part with what is applied already.")
+        return held > 0
+
+    def add(self, push: Header) -> None:
+        if "pass" not in push:
+            self._sequences[push["incarnation"]] = push["sequence"]
+            return
+        if push["pass"] > self.number:
+            self.number, self.examples = push["pass"], RangeSet()
+        for start, stop in push["ranges"]:
+            self.examples.add(start, stop)
+
+    def of(self, number: int) -> RangeSet:
+        return self.examples if number == self.number else RangeSet()

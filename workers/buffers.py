@@ -1,0 +1,38 @@
+"""A worker's flat copy of the weights, and the flat gradient that it pushes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps.layout import Layout
+from heteps.message import Buffer
+from heteps.optimizers.kernels import copy_finite
+
+
+class Buffers:
+    """Both lie in `memory`, which has `size(layout)` bytes and may be shared with servers."""
+
+    def __init__(self, layout: Layout, memory: Buffer) -> None:
+        self.layout = layout
+        self.weight_bytes, self.gradient_bytes = memory[: layout.size], memory[layout.size :]
+        self.weights: list[NDArray[Any]] = []
+        self.gradients: dict[int, NDArray[np.float32]] = {}  # by position, for the variables that are pushed
+        self._bits: dict[int, NDArray[np.uint32]] = {}
+        for index, (variable, offset) in enumerate(zip(layout.variables, layout.offsets, strict=True)):
+            extent = slice(offset, offset + variable.nbytes)
+            self.weights.append(self.weight_bytes[extent].view(variable.dtype).reshape(variable.shape))
+            if variable.rule.pushed:
+                self.gradients[index] = self.gradient_bytes[extent].view(np.float32).reshape(variable.shape)
+                self._bits[index] = self.gradient_bytes[extent].view(np.uint32)
+
+    @staticmethod
+    def size(layout: Layout) -> int:
+        return layout.size + layout.pushed_size
+
+    def stage(self, index: int, gradient: NDArray[np.float32]) -> bool:
+        """Copy one variable's gradient in, and say whether it is finite."""
+        bits, target = gradient.ravel().view(np.uint32), self._bits[index]
+        if bits.size != target.size:
+            raise ValueError(f"A gradient has {bits.size} elements where its variable has {target.size}.")
+        return copy_finite(bits, target)

@@ -1,0 +1,1 @@
+"""The tf.distribute strategy, and the loop that it puts behind Keras's `fit`."""

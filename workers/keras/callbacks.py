@@ -1,0 +1,71 @@
+"""The user's callbacks, arranged for one worker of many."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from heteps import settings
+from heteps.workers.keras import support
+
+_BATCH_HOOKS = {
+    "on_train_batch_begin": "on_batch_begin",
+    "on_train_batch_end": "on_batch_end",
+}  # with aliases
+_SHOW_SECONDS = 0.1
+
+
+def listed(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return list(keras.tree.flatten(callbacks)) if callbacks else []
+
+
+class _Pulse(keras.callbacks.Callback):  # type: ignore[misc]
+    """Shows the workers that wait for a long validation that it is moving."""
+
+    def __init__(self, beat: Callable[[], None]) -> None:
+        super().__init__()
+        self._beat = beat
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._beat()
+
+
+class Callbacks:
+    """Every worker runs them with the job's logs, except that only the chief runs those that write."""
+
+    def __init__(
+        self, given: Sequence[Any], model: Any, is_chief: bool, beat: Callable[[], None], **params: Any
+    ) -> None:
+        own = [callback for callback in given if is_chief or not support.is_writer(callback)]
+        self.listening = {
+            hook: [callback for callback in own if _overrides(callback, hook) or _overrides(callback, alias)]
+            for hook, alias in _BATCH_HOOKS.items()
+        }
+        draws = is_chief and params["verbose"] != 0 and not settings.text(settings.SUPERVISED)
+        self._bar = keras.callbacks.ProgbarLogger() if draws else None
+        extra = [_Pulse(beat), *([self._bar] if self._bar else [])]
+        self.all = keras.callbacks.CallbackList([*own, *extra], add_history=True, model=model, **params)
+        self._shown = 0.0
+
+    def due(self) -> bool:
+        """Whether it is time to show progress again."""
+        now = time.monotonic()
+        if now - self._shown < _SHOW_SECONDS:
+            return False
+        self._shown = now
+        return True
+
+    def show(self, step: int, logs: dict[str, Any]) -> None:
+        if self._bar and step + 1 < self._bar.target:  # the last step comes with the job's logs
+            self._bar.on_train_batch_end(step, logs)
+
+
+def _overrides(callback: Any, name: str) -> bool:
+    hook = getattr(callback, name)
+    function = getattr(hook, "__func__", hook)
+    # Keras's writers have batch hooks, but at one write an epoch these do nothing.
+    stock_writer = support.is_writer(callback) and getattr(function, "__module__", "").startswith("keras.")
+    return function is not getattr(keras.callbacks.Callback, name) and not stock_writer

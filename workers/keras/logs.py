@@ -1,0 +1,37 @@
+"""The whole job's logs, from metric state that the servers have added up."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors as floats, or as lists where a metric has several values."""
+    return {name: np.asarray(value, float).tolist() for name, value in logs.items()}
+
+
+def for_callbacks(logs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: np.array(value, np.float32) if isinstance(value, list) else value for name, value in logs.items()}
+
+
+def metric_state(model: Any) -> np.ndarray[Any, np.dtype[np.float64]]:
+    return np.concatenate([np.zeros(0), *(np.ravel(variable.numpy()) for variable in model.metrics_variables)])
+
+
+def merged(model: Any, start: np.ndarray[Any, Any], added: bytes | None, last: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the model's metrics the job's state, and return the epoch's logs.
+
+    `last` are this worker's logs of its last step. As in Keras they stand where a custom `train_step` returns
+    other names than the metrics have, but each one that is a metric's result becomes the job's.
+    """
+    own = plain(model.get_metrics_result())
+    state = start + np.frombuffer(added, "<f8") if added else start
+    for variable in model.metrics_variables:
+        size = int(np.prod(variable.shape))
+        variable.assign(state[:size].reshape(variable.shape).astype(variable.dtype))
+        state = state[size:]
+    job, last = plain(model.get_metrics_result()), plain(last)
+    if not last or last.keys() == job.keys():
+        return job
+    return {name: job[name] if own.get(name) == value else value for name, value in last.items()}

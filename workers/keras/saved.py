@@ -1,0 +1,26 @@
+"""The variables of a saved model, for `heteps plan`."""
+
+from pathlib import Path
+
+import keras
+
+from heteps.errors import HetepsError
+from heteps.layout import Variable
+from heteps.workers.keras.variables import describe
+
+
+def variables_in(path: Path) -> tuple[list[Variable], bool]:
+    """The variables, and whether the file names an optimizer. If it does not, they are counted with Adam."""
+    try:
+        model = keras.saving.load_model(path)
+    except Exception as error:  # Keras raises many kinds, by what is wrong with the file
+        raise HetepsError(f"Keras cannot load {path}: {str(error).strip().splitlines()[0][:300]}") from None
+    if not model.trainable_weights:
+        raise HetepsError(f"The model in {path} has no trainable weights. Build it before saving it.")
+    own = getattr(model, "optimizer", None)
+    optimizer = own or keras.optimizers.Adam()
+    if optimizer.weight_decay and not optimizer.built:  # only then does it know its exclusions
+        optimizer.build(model.trainable_weights)
+    trainable = {id(weight) for weight in model.trainable_weights}
+    trained = {index for index, weight in enumerate(model.weights) if id(weight) in trainable}
+    return describe(model, optimizer, trained), own is not None
