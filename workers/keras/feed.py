@@ -32,7 +32,7 @@ class ArrayFeed:
 
     def take(self, rows: NDArray[np.intp]) -> list[Any]:
         """One tensor for each of `specs`."""
-        return [tf.constant(array[rows]) for array in self._arrays]
+        return [private.tensor(array[rows]) for array in self._arrays]
 
     def nest(self, tensors: list[Any]) -> Any:
         """Those tensors in the structure that `train_step` expects."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from numpy.typing import NDArray
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import auto_control_deps_utils, ops
 
 from heteps.errors import Unsupported
 
@@ -172,9 +174,16 @@ def written_handles(function: Any) -> set[int]:
 
 
 def flat_caller(function: Any) -> Callable[[list[Any]], Any]:
-    """A concrete function without the checking of its arguments, which would be paid at every step."""
-    captured = function.captured_inputs
-    return lambda tensors: function._call_flat(tensors, captured)
+    """A concrete function as one eager operation. Its Python wrapper costs a quarter of a small model's step."""
+    eager, captured, outputs = context.context(), function.captured_inputs, len(function.outputs)
+    attributes = tuple(chain(*eager.function_call_options.as_attrs().items()))
+    # The closure holds `function`: TensorFlow forgets its name once it is collected.
+    return lambda tensors: execute.execute(function.name, outputs, tensors + captured, attributes, eager)
+
+
+def tensor(array: NDArray[Any]) -> Any:
+    """`tf.constant` without its dispatch."""
+    return ops.EagerTensor(array, "")
 
 
 def view(tensor: Any) -> NDArray[Any]:

@@ -43,7 +43,7 @@ class Step:
         self.only_read = {index for index, handle in enumerate(handles) if handle not in touched}
 
     def __call__(self, iteration: int, rows: NDArray[np.intp]) -> Outcome:
-        numbers, *rest = self._call([tf.constant(np.array(iteration, self._iteration_type)), *self._feed.take(rows)])
+        numbers, *rest = self._call([private.tensor(np.array(iteration, self._iteration_type)), *self._feed.take(rows)])
         values, count = private.view(numbers), len(self.trained)
         gradients = [private.view(gradient) for gradient in rest[:count]]
         return Outcome(gradients, float(values[0]), values[1:], dict(zip(self._log_names, rest[count:], strict=True)))
