@@ -44,6 +44,7 @@ class Batch(NamedTuple):
     start: int
     stop: int
     weight: int  # in examples
+    full: bool  # it has this worker's batch size
 
 
 class Protocol:
@@ -161,7 +162,8 @@ class Protocol:
         start = current._next
         current._next = min(start + lease["batch"], lease["range"][1])
         # Alone at the reference batch, a short last batch takes a full step, as it does in Keras.
-        return Batch(current, start, current._next, self.reference if lease["lone"] else current._next - start)
+        size = current._next - start
+        return Batch(current, start, current._next, self.reference if lease["lone"] else size, size == lease["batch"])
 
     def push(self, rate: float, covers: Batch | int, metrics: bytes = b"") -> Steps[None]:
         """Push the gradient buffer, for a batch or for so many examples outside any pass.

@@ -1,5 +1,6 @@
-"""The model's own `train_step`, traced once into a function that returns the update and does not make it."""
+"""The model's own `train_step`, traced into a function that returns the update and does not make it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,15 +22,15 @@ class Outcome(NamedTuple):
 class Step:
     """The exchange comes after the function, never inside it, where it would race with reads of the weights."""
 
-    def __init__(self, strategy: Any, model: Any, feed: ArrayFeed) -> None:
+    def __init__(self, strategy: Any, model: Any, feed: ArrayFeed, size: int) -> None:
         self._strategy, self._model, self._feed = strategy, model, feed
         self.trained: list[int] = []  # positions in `model.weights`
         self._log_names: list[str] = []
+        self._calls: dict[int | None, Callable[[list[Any]], Any]] = {}
+        self._iteration_type = model.optimizer.iterations.dtype
+        self._traced = tf.function(self._trace, autograph=False, jit_compile=bool(model.jit_compile))
         private.adopt(model.optimizer, strategy)
-        traced = tf.function(self._trace, autograph=False, jit_compile=bool(model.jit_compile))
-        function = traced.get_concrete_function(tf.TensorSpec((), model.optimizer.iterations.dtype), *feed.specs)
-        self._iteration_type = np.dtype(model.optimizer.iterations.dtype).type
-        self._call = private.flat_caller(function)
+        function = self._specialize(size)
 
         handles = [id(weight.value.handle) for weight in model.weights]
         written = private.written_handles(function)
@@ -42,11 +43,22 @@ class Step:
         self.written = {index for index, handle in enumerate(handles) if handle in written}
         self.only_read = {index for index, handle in enumerate(handles) if handle not in touched}
 
-    def __call__(self, iteration: int, rows: NDArray[np.intp]) -> Outcome:
-        numbers, *rest = self._call([private.tensor(np.array(iteration, self._iteration_type)), *self._feed.take(rows)])
+    def __call__(self, iteration: int, rows: NDArray[np.intp], *, usual: bool) -> Outcome:
+        """A batch of the `usual` size has a static shape, as in Keras. All others share one trace."""
+        size = len(rows) if usual or len(rows) in self._calls else None
+        if size not in self._calls:
+            self._specialize(size)
+        inputs = [private.tensor(np.array(iteration, self._iteration_type)), *self._feed.take(rows)]
+        numbers, *rest = self._calls[size](inputs)
         values, count = private.view(numbers), len(self.trained)
         gradients = [private.view(gradient) for gradient in rest[:count]]
         return Outcome(gradients, float(values[0]), values[1:], dict(zip(self._log_names, rest[count:], strict=True)))
+
+    def _specialize(self, size: int | None) -> Any:
+        specs = [tf.TensorSpec((size, *spec.shape[1:]), spec.dtype) for spec in self._feed.specs]
+        function = self._traced.get_concrete_function(tf.TensorSpec((), self._iteration_type), *specs)
+        self._calls[size] = private.flat_caller(function)
+        return function
 
     def _trace(self, iteration: Any, *batch: Any) -> list[Any]:
         model = self._model

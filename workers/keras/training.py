@@ -29,7 +29,7 @@ class Training:
     ) -> None:
         self._connection, self._protocol, self._run = connection, connection.protocol, connection.run
         self._model, self._feed, self._reference = model, feed, reference
-        self._step = Step(strategy, model, feed)  # this builds whatever is not built yet
+        self._step = Step(strategy, model, feed, min(reference, feed.size))  # this builds whatever is unbuilt
         support.check_built(model)
         variables = describe(model, model.optimizer, set(self._step.trained), self._step.written)
         self._buffers = connection.allocate(variables)
@@ -57,7 +57,7 @@ class Training:
             for batch, rows in self._connection.batches(current, size, terms["shuffle"]):
                 number = current.covered // self._reference
                 self._hooks(callbacks, "on_train_batch_begin", number, {})
-                outcome = self._step(self._iterations + number, rows)
+                outcome = self._step(self._iterations + number, rows, usual=batch.full)
                 try:
                     self._push(outcome, batch, outcome.metrics - counted)
                 except NotFinite:

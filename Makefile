@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export NO_GCE_CHECK := true
+
+.PHONY: demo test lint wheel-check bench accuracy
+
+demo: .venv/installed
+	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
+	$(BIN)/python examples/check_report.py run.json
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p heteps -p benchmarks
+	$(BIN)/mypy examples
+	$(BIN)/lint-imports --no-cache
+
+wheel-check: .venv/installed
+	bash .ci/wheel-check
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet -e '.[bench]'
+	$(BIN)/python -m benchmarks.speed
+
+# DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
+accuracy: .venv/installed
+	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)')
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e '.[tensorflow,dev]'
+	touch $@

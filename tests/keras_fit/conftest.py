@@ -1,0 +1,40 @@
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+import heteps
+from heteps.address import Address
+from heteps.cluster import Cluster
+from heteps.servers.server import Offer, Server
+
+
+@contextmanager
+def job(shares):
+    """A strategy that is the only worker of servers with these shares, and the first of those servers."""
+    here = Address("127.0.0.1", 0)
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        first = stack.enter_context(Server(here, 120, Offer(share=shares[0]), cluster=Cluster.of(len(shares))))
+        for share in shares[1:]:
+            stack.enter_context(Server(here, 120, Offer(share=share), join=[first.address]))
+        patch.setenv("HETEPS_ADDRESS", str(first.address))
+        strategy = heteps.Strategy()
+        patch.undo()
+        stack.callback(strategy._connection.close)
+        yield strategy, first
+
+
+@pytest.fixture(scope="package")
+def one_server():
+    with job([1]) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def three_servers():
+    with job([4, 2, 1]) as running:
+        yield running
+
+
+@pytest.fixture
+def strategy(one_server):
+    return one_server[0]
