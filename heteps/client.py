@@ -8,6 +8,7 @@ from typing import Self
 
 from heteps import settings
 from heteps.address import LOOPBACK, Address
+from heteps.errors import HetepsError
 from heteps.servers.server import Server
 from heteps.workers.client import NumpyClient
 from heteps.workers.connection import Connection
@@ -22,6 +23,9 @@ class Client(NumpyClient):
     """
 
     def __init__(self, address: str | None = None, *, name: str | None = None, timeout: float | None = None) -> None:
+        for what, value in {"address": address, "name": name}.items():
+            if not isinstance(value, str | None):
+                raise HetepsError(f"The {what} must be a string, not {value!r}.")
         seconds = settings.timeout(timeout)
         address = address or settings.text(settings.ADDRESS)
         self._embedded: Server | None = None
@@ -49,11 +53,12 @@ class Client(NumpyClient):
         self._leave(None if isinstance(error, SystemExit) and not error.code else error)
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:  # not in a forked child
-            # An exception that ended the script is in `last_value`; at a prompt, that one ended nothing.
-            self._leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        # An exception that ended the script is in `last_value`; at a prompt, that one ended nothing.
+        self._leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
     def _leave(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:  # a forked child is not the worker
+            return
         atexit.unregister(self._at_exit)
         self._connection.close(error)
         self._stop_embedded()

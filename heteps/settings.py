@@ -33,7 +33,7 @@ def timeout(given: float | None = None) -> float:
     value = given if given is not None else text(TIMEOUT) or DEFAULT_TIMEOUT
     try:
         seconds = float(value)
-    except ValueError:
+    except (TypeError, ValueError):
         seconds = math.nan
     if not 1 <= seconds <= 1e6:
         source = TIMEOUT if given is None else "The timeout"

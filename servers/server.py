@@ -1,5 +1,6 @@
 """A running server: links and threads around its holdings and, in the job's first server, the coordinator."""
 
+import logging
 import os
 import secrets
 import socket
@@ -16,12 +17,14 @@ from heteps.coordinator.core import Coordinator
 from heteps.errors import HetepsError, JobFailed, ProtocolError
 from heteps.links.control import Control, find_coordinator
 from heteps.links.listener import Listener
+from heteps.links.routes import ends_of_route, is_loopback
 from heteps.links.threads import spawn
 from heteps.message import Header, Request, accepted
 from heteps.servers.desk import Desk
 from heteps.servers.holdings import OPERATIONS, Holdings
 
 _STOP_SECONDS = 3.0
+_log = logging.getLogger("heteps")
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,7 @@ class Server:
             who = offer.name or "This server"
             self._coordinator = find_coordinator(who, join, self._timeout)
             self._control = Control(who, self._coordinator, self._timeout)
-            if address.is_wildcard:
-                address = Address(_own_host_towards(self._coordinator), address.port)
+            address = _advertised(who, address, self._coordinator)
         self._identity = self._ask(
             {
                 "op": "join",
@@ -172,9 +174,14 @@ class Server:
         self._ask({"op": "leave", **self._identity, "statistics": statistics})
 
 
-def _own_host_towards(peer: Address) -> str:
-    """This machine's address on the route to `peer`. Connecting a datagram socket sends nothing."""
-    family, *_, target = min(socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)
-        return str(probe.getsockname()[0])
+def _advertised(who: str, listening: Address, coordinator: Address) -> Address:
+    """What workers are to dial. They take a wildcard to mean the first server's machine."""
+    own, theirs = ends_of_route(coordinator)
+    if is_loopback(own):
+        return listening
+    if is_loopback(listening.host) and own != theirs:
+        _log.warning(
+            "heteps: %s listens on %s, which workers on other machines cannot reach. Give it --listen %s.",
+            *(who, listening, Address(own, listening.port)),
+        )
+    return Address(own, listening.port) if listening.is_wildcard else listening

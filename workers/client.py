@@ -14,7 +14,7 @@ from heteps.errors import HetepsError
 from heteps.layout import Variable
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
-from heteps.workers.protocol import Batch
+from heteps.workers.protocol import Batch, Pass
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -56,13 +56,16 @@ def whole(what: str, value: object, least: int = 1) -> int:
 
 
 def _rate(value: object) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise HetepsError(f"learning_rate must be a number from 0 up, not {value!r}.")
     return float(value)
 
 
 def _floats(name: str, value: ArrayLike) -> NDArray[np.float32]:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise HetepsError(f"'{name}' is not an array: its rows differ in length.") from None
     if array.dtype.kind not in "fiu":
         raise HetepsError(f"'{name}' must hold real numbers, not {array.dtype}.")
     with np.errstate(over="ignore"):  # what overflows is refused as infinite
@@ -79,7 +82,7 @@ class NumpyClient(Position):
         self._rate = 0.0
         self._epochs = 0
         self._batch: Batch | None = None  # yielded and not yet pushed
-        self._in_epoch = False
+        self._pass: Pass | None = None  # the one that `batches` is going through
 
     def declare(
         self,
@@ -105,8 +108,9 @@ class NumpyClient(Position):
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise HetepsError(f"The initial value of '{name}' holds NaN or infinity.")
-        self._buffers, self._rate, self._epochs = None, rate, 0
         buffers = self._connection.allocate([Variable(n, v.shape, "float32", 4, rule) for n, v in values.items()])
+        self._leave_epoch()
+        self._buffers, self._rate, self._epochs = None, rate, 0
         for target, value in zip(buffers.weights, values.values(), strict=True):
             target[...] = value
         self._connection.run(self._protocol.declare(buffers, reference, same={"names": list(values)}))
@@ -153,26 +157,40 @@ class NumpyClient(Position):
         """One epoch: the row numbers of each batch that falls to this worker. Push once for each.
 
         Every worker calls this with the same arguments. It ends when the job has applied every example once.
+        A worker that breaks out of the loop leaves the rest to the others.
         """
         self._declared()
-        terms = {"examples": whole("examples", examples), "shuffle": bool(shuffle), "epoch": self._epochs}
-        self._epochs += 1
-        current = self._connection.run(self._protocol.open_pass({**terms, "epochs": None}, random.getrandbits(32)))
-        self._in_epoch = True
-        try:
-            for self._batch, rows in self._connection.batches(current, examples, shuffle):  # noqa: B020
-                yield rows
-                if self._batch:
-                    raise HetepsError("A batch was not pushed. Call push once for each batch, with zeros to skip.")
-        finally:
-            self._batch, self._in_epoch = None, False
+        return self._epoch(whole("examples", examples), bool(shuffle))
 
     def barrier(self) -> None:
         """Wait until every worker has called this. All their earlier pushes are then applied."""
+        self._leave_epoch()
         self._connection.run(self._protocol.share({}))
 
+    def _epoch(self, examples: int, shuffle: bool) -> Iterator[NDArray[np.intp]]:
+        self._leave_epoch()
+        terms = {"examples": examples, "shuffle": shuffle, "epoch": self._epochs, "epochs": None}
+        self._epochs += 1
+        self._pass = current = self._connection.run(self._protocol.open_pass(terms, random.getrandbits(32)))
+        try:
+            for self._batch, rows in self._connection.batches(current, examples, shuffle):  # noqa: B020
+                yield rows
+                if self._pass is not current:
+                    raise HetepsError(
+                        "This epoch was left by a call of barrier, batches or declare. Make those between epochs."
+                    )
+                if self._batch:
+                    raise HetepsError("A batch was not pushed. Call push once for each batch, with zeros to skip.")
+        finally:
+            if self._pass is current:  # an abandoned iterator may be collected during a later epoch
+                self._leave_epoch()
+
+    def _leave_epoch(self) -> None:
+        """The coordinator takes back this worker's lease at its next job-wide call."""
+        self._batch = self._pass = None
+
     def _covers(self, examples: int | None) -> Batch | int:
-        if not self._in_epoch:
+        if self._pass is None:
             return self._protocol.reference if examples is None else whole("examples", examples)
         if self._batch is None:
             raise HetepsError("This batch is pushed already. Call push once for each batch.")

@@ -39,16 +39,12 @@ class Connection:
         self._timeout = timeout
         self._address = find_coordinator(name or "This worker", addresses, timeout)
         self._control = Control(name or "This worker", self._address, timeout)
-        self.position = self._control.ask(
-            {
-                "op": "join",
-                "role": "worker",
-                "name": name,
-                "token": secrets.token_hex(8),
-                "pid": os.getpid(),
-                "host": socket.gethostname(),
-            }
-        )
+        origin = {"token": secrets.token_hex(8), "pid": os.getpid(), "host": socket.gethostname()}
+        try:
+            self.position = self._control.ask({"op": "join", "role": "worker", "name": name, **origin})
+        except BaseException:
+            self._control.close()
+            raise
         self.protocol = Protocol(self.position)
         self._control.who = self.protocol.name
         # Sent with each heartbeat. While `activity` grows, those who wait for this worker go on waiting.
@@ -61,10 +57,10 @@ class Connection:
 
     def allocate(self, variables: Sequence[Variable]) -> Buffers:
         """Buffers for a model that is about to be declared. They replace those of the model before."""
-        self._drop_links()
         layout = Layout(variables)
         if not layout.pushed_size:
             raise HetepsError("There is nothing to train: no variable has any elements.")
+        self._drop_links()
         self._segment = None
         if self._forced in (None, "shm"):
             with suppress(OSError):  # the links then do without
@@ -74,6 +70,8 @@ class Connection:
     def run(self, steps: Steps[T]) -> T:
         if self._closed.is_set():
             raise HetepsError(f"{self.protocol.name} has left the job: its client is closed.")
+        if self._failure:  # pushes and pulls pass the coordinator by, so only the heartbeat hears of it
+            raise JobFailed(str(self._failure))
         reply: Any = None
         try:
             while True:
@@ -129,6 +127,8 @@ class Connection:
         server = route["server"]
         if server not in self._links:
             address = Address.parse(route["address"]) if route["address"] else self._address
+            if address.is_wildcard:  # it is on the first server's machine
+                address = Address(self._address.host, address.port)
             self._links[server] = fastest_link(server, address, self._timeout, self._segment, self._forced)
             self.statistics["links"] = {name: link.kind for name, link in self._links.items()}
         return self._links[server]

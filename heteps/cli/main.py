@@ -1,30 +1,17 @@
 """The entry point."""
 
+import signal
 import sys
 
-import typer
-
-from heteps.cli.plan import plan
-from heteps.cli.run import run
-from heteps.cli.server import server
-from heteps.cli.status import status
 from heteps.errors import HetepsError
-
-app = typer.Typer(
-    help="An asynchronous parameter server for unequal machines.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(server)
-app.command()(plan)
-app.command()(status)
 
 
 def main() -> None:
+    # The imports take a while, and Ctrl-C within one would print a traceback or be swallowed.
+    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from heteps.cli.app import app
+
+    signal.signal(signal.SIGINT, usual)
     try:
         app(prog_name="heteps")
     except HetepsError as error:

@@ -1,46 +1,53 @@
 """What every process of `heteps run` starts in: `python -m heteps.cli.member LIFELINE NOTE SCRIPT ARG...`.
 
-It runs the script as `python SCRIPT ARG...` would, but writes an uncaught error to the file NOTE, so that the
-launcher shows one of them and not one for each worker. It dies with the launcher.
+It runs the script as `python SCRIPT ARG...` would, but writes an uncaught error to the open file NOTE, so that
+the launcher shows one of them and not one for each worker. It dies with the launcher.
 With `--server` in place of a script it runs `heteps server`.
 """
 
-import json
 import os
 import runpy
 import signal
 import sys
 import threading
-import traceback
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 
-from heteps.errors import HetepsError, JobFailed, LinkError
+from heteps.launch.note import Note
 
 
 def main() -> None:
-    lifeline, note, *command = sys.argv[1:]
-    os.set_inheritable(int(lifeline), False)
-    threading.Thread(target=_die_with_launcher, args=(int(lifeline),), daemon=True).start()
+    lifeline, note, command = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    for file in (lifeline, note):
+        os.set_inheritable(file, False)
+    threading.Thread(target=_die_with_launcher, args=(lifeline,), daemon=True).start()
+    pid = os.getpid()
 
     def write_note(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         while frames and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
             frames = frames.tb_next
-        plain = isinstance(error, HetepsError)
-        text = str(error) if plain else "".join(traceback.format_exception(kind, error, frames)).rstrip()
-        # An error that may only follow from another member's is shown if there is no better one.
-        doubt = 2 if isinstance(error, JobFailed) else 1 if isinstance(error, LinkError) else 0
-        Path(note).write_text(json.dumps({"text": text, "plain": plain, "doubt": doubt}))
+        if os.getpid() == pid:
+            Note.of(error.with_traceback(frames)).write(note)
+        else:  # a forked child, whose error is its parent's business
+            sys.__excepthook__(kind, error, frames)
 
     sys.excepthook = write_note
     if command[0] == "--server":
-        from heteps.cli.main import app
+        from heteps.cli.app import app
 
         app(["server", *command[1:]])
     else:
-        sys.argv = command
-        sys.path.insert(0, str(Path(command[0]).resolve().parent))
-        runpy.run_path(command[0], run_name="__main__")
+        _run_script(command)
+
+
+def _run_script(command: list[str]) -> None:
+    """Unlike runpy, this leaves the script as `__main__` for its threads and exit handlers."""
+    path = Path(command[0]).absolute()
+    sys.argv = command
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
 
 
 def _die_with_launcher(lifeline: int) -> None:

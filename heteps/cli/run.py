@@ -26,6 +26,6 @@ def run(
     if not script.is_file():
         raise HetepsError(f"There is no script {script}. Give the path of a Python file, after all options.")
     if report:
-        check_writable(report)
+        check_writable(report, script, cluster)
     command = [str(script), *(arguments or [])]
     raise Exit(local.run(chosen, command, settings.timeout(timeout), report))

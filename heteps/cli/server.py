@@ -11,7 +11,7 @@ from heteps.address import LOOPBACK, Address
 from heteps.cli import options
 from heteps.errors import HetepsError, Unsupported
 from heteps.launch import report as reports
-from heteps.launch.local import LISTENING
+from heteps.launch.fleet import LISTENING
 from heteps.servers.server import Offer, Server
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def server(
     if share is not None and not 0 < share < float("inf"):
         raise HetepsError(f"--share must be a number above 0, not {share}.")
     if report:
-        reports.check_writable(report)
+        reports.check_writable(report, cluster)
     offer = Offer(
         name or settings.text(settings.NAME),
         _quantity("--memory", units.parse_memory, memory),

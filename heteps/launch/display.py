@@ -1,5 +1,6 @@
 """What `heteps run` shows: the plan, one bar for the whole job (lines when piped), and members' output."""
 
+import os
 import sys
 import threading
 import time
@@ -33,7 +34,7 @@ class Display:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._live = sys.stdout.isatty()
+        self._live = bool(sys.stdout) and sys.stdout.isatty() and self._bar.console.is_interactive
         self._task = self._bar.add_task("Starting", total=None, logs="")
 
     def __enter__(self) -> Self:
@@ -53,20 +54,19 @@ class Display:
     def warn(self, line: str) -> None:
         self._write(line, sys.stderr)
 
-    def update(self, status: Header, skipped: int = 0) -> None:
-        """`status` lacks its first `skipped` epochs, which have been shown."""
+    def update(self, status: Header) -> None:
         epochs, over = status["epochs"], status["state"] in ("finished", "failed")
         placed = all(server["bytes"] or not server.get("weight_bytes") for server in status["servers"])
         if status["plan"] > self._plan and placed:
             self._plan, self._noticed = status["plan"], time.monotonic()
             self.say("\n".join(tables.plan_lines(status)))
-        for epoch in epochs[self.epochs_shown - skipped :]:
+        for epoch in epochs[self.epochs_shown :]:
             # An epoch's logs follow its end, by as long as validation takes.
             if not (epoch["settled"] and (epoch["logs"] or over or epoch is not epochs[-1])):
                 break
             self.epochs_shown, self._noticed = self.epochs_shown + 1, time.monotonic()
             self.say(tables.epoch_line(epoch))
-        running = epochs[-1] if skipped + len(epochs) > self.epochs_shown else None
+        running = epochs[-1] if len(epochs) > self.epochs_shown else None
         if time.monotonic() - self._noticed > self._period and not over:
             self._noticed = time.monotonic()
             if status["waiting_for"]:
@@ -86,8 +86,14 @@ class Display:
             self._bar.refresh()
 
     def _write(self, line: str, stream: TextIO) -> None:
-        with self._lock, suppress(OSError):  # a closed pipe must not stop the job or its clean-up
-            if self._live and stream.isatty():
-                self._bar.console.print(Text.from_ansi(line), soft_wrap=True)
-            else:
-                print(line, file=stream, flush=True)
+        with self._lock:
+            try:
+                if self._live and stream.isatty():
+                    self._bar.console.print(Text.from_ansi(line), soft_wrap=True)
+                else:
+                    print(line, file=stream, flush=True)
+            except UnicodeEncodeError:
+                print(line.encode("ascii", "backslashreplace").decode(), file=stream, flush=True)
+            except OSError:  # a closed pipe must not stop the job, nor change its exit code at the last flush
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), stream.fileno())

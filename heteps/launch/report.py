@@ -13,9 +13,12 @@ def as_json(content: Header) -> str:
     return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2)
 
 
-def check_writable(path: Path) -> None:
-    """Before the job starts, so that its report is not lost at the end."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+def check_writable(path: Path, *inputs: Path | None) -> None:
+    """Before the job starts, so that its report is not lost at the end, nor one of its `inputs`."""
+    if os.path.isfile(path) and any(given and path.samefile(given) for given in inputs):
+        raise HetepsError(f"The report would overwrite {path}. Give --report another file, such as run.json.")
+    target = path if os.path.exists(path) else path.parent
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
         raise HetepsError(f"Cannot write the report to {path}. Name a file in a folder that exists and is writable.")
 
 

@@ -9,6 +9,7 @@ from heteps.address import Address
 from heteps.errors import HetepsError, LinkError
 from heteps.links.dial import grpc_link
 from heteps.links.link import Link
+from heteps.links.routes import is_loopback
 from heteps.message import Header, Request
 
 _NOTICE_SECONDS = 10.0
@@ -69,8 +70,13 @@ def locate(addresses: Sequence[Address], timeout: float) -> Address | None:
             continue
         finally:
             link.close()
-        if reply["here"] or reply["coordinator"]:
-            return address if reply["here"] else Address.parse(reply["coordinator"])
+        if reply["here"]:
+            return address
+        if reply["coordinator"]:
+            found = Address.parse(reply["coordinator"])
+            # That server's loopback is not ours.
+            beside = is_loopback(found.host) and not is_loopback(address.host)
+            return Address(address.host, found.port) if beside else found
     return None
 
 

@@ -1,5 +1,6 @@
 """The gRPC link: one long two-way stream of chunks, so a message may have any size."""
 
+import os
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,9 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new attempt must not inherit the last one's back-off
 ]
+
+# A forked child, such as a data loader, never uses our streams. gRPC's handlers would log a line at each fork.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
 def _chunks(parts: Sequence[memoryview]) -> Iterator[bytes]:

@@ -1,0 +1,21 @@
+"""The subcommands, put together."""
+
+import typer
+
+from heteps.cli.plan import plan
+from heteps.cli.run import run
+from heteps.cli.server import server
+from heteps.cli.status import status
+
+app = typer.Typer(
+    help="An asynchronous parameter server for unequal machines.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(server)
+app.command()(plan)
+app.command()(status)

@@ -1,0 +1,42 @@
+"""Why a local job ended early: of all the members that failed, the one at fault."""
+
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from heteps.launch.note import Note
+
+
+class Failure(NamedTuple):
+    name: str
+    code: int  # negative for a signal
+    note: Note | None
+
+    @property
+    def doubt(self) -> int:
+        return self.note.doubt if self.note else 0
+
+
+class Outcome(NamedTuple):
+    code: int  # the launcher's exit code
+    reason: str  # one line, for the members and the report
+    text: str  # for the user
+
+    @classmethod
+    def of_signal(cls, number: int) -> Self:
+        reason = f"Stopped by {signal.Signals(number).name}."
+        return cls(128 + number, reason, reason)
+
+    @classmethod
+    def of_failures(cls, failures: Iterable[Failure]) -> Self:
+        # A bare exit code says least: a script may have caught the job's failure, and then exited.
+        name, code, note = min(failures, key=lambda f: (f.doubt, f.code > 0 and not f.note))
+        if note and note.traceback:
+            reason, text = f"{name} raised {note.summary}", f"{name} raised an exception:\n{note.traceback}"
+        elif note:
+            reason = text = note.summary
+        elif code > 0:
+            reason = text = f"{name} exited with code {code}, so the job has stopped."
+        else:
+            reason = text = f"{name} was ended by signal {-code} ({signal.strsignal(-code)}), so the job has stopped."
+        return cls(code if code > 0 else 128 - code, reason, text)
