@@ -31,7 +31,7 @@ def load(folder: Path | None) -> list[Part]:
         parts = [(read(f"{part}-images-idx3", 16), read(f"{part}-labels-idx1", 8)) for part in ("train", "t10k")]
     else:
         parts = keras.datasets.fashion_mnist.load_data()
-    return [(images.reshape(-1, 784) / np.float32(255), labels) for images, labels in parts]
+    return [((images.reshape(-1, 784) / 255).astype(np.float32), labels) for images, labels in parts]
 
 
 def build(optimizer: str) -> Any:
