@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -14,6 +15,9 @@ from heteps.errors import HetepsError, suggestion
 
 MAX_FILE_BYTES = 1 << 20
 MAX_REPLICAS = 10_000
+MAX_VALUES = 200_000  # with every alias written out
+
+_UNSET = (None, "", "~", "null", "Null", "NULL")
 
 
 def _name(text: str) -> str:
@@ -30,21 +34,23 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-Count = Annotated[int, Field(ge=1)]
-Proportion = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Proportion = Annotated[float, Field(gt=0, le=10**15, allow_inf_nan=False)]
 
 
 class _Entry(pydantic.BaseModel, frozen=True, defer_build=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: object) -> object:
-        if given == "":  # `old:` with nothing under it
+        if given in _UNSET:  # `old:` with nothing under it
             return {}
-        for key in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for key in given:
             if key not in cls.model_fields:
                 hint = "Put a space after the colon." if ":" in key else suggestion(key, cls.model_fields)
                 raise ValueError(f"unknown key '{key}'. {hint}")
-        return given
+        return {key: value for key, value in given.items() if value not in _UNSET}
 
 
 class Group(_Entry, frozen=True):
@@ -138,6 +144,22 @@ class Cluster(_Entry, frozen=True):
 class _Loader(yaml.BaseLoader):
     """Reads every scalar as the text that was typed, so `no`, `010` and `1.10` keep their spelling."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """Aliases of aliases cost nothing to load, but grow exponentially when printed or copied."""
+        value = super().construct_object(node, deep)
+        if isinstance(node, yaml.CollectionNode) and node not in self._sizes:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[node] = 1 + sum(self._sizes.get(child, 1) for child in children)
+            if self._sizes[node] > MAX_VALUES:
+                raise yaml.MarkedYAMLError(
+                    problem=f"this holds over {MAX_VALUES:,} values. Use fewer aliases", problem_mark=node.start_mark
+                )
+        return value
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -166,14 +188,22 @@ def load(path: Path) -> Cluster:
         raise HetepsError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = "found a tab. Use spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise HetepsError(f"{path}{line}: {problem}.") from None
+        raise HetepsError(f"{path}{line}: {_syntax_problem(error, content)}.") from None
     except yaml.YAMLError:
         raise HetepsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise HetepsError(f"{path} is nested too deeply for a cluster file.") from None
     except pydantic.ValidationError as error:
         raise HetepsError(f"{path}: {_describe(error)}") from None
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    if "'\\t'" in str(error.problem):
+        return "found a tab. Use spaces"
+    problem = ", ".join(part for part in (error.context, error.problem) if part)
+    if "\N{NO-BREAK SPACE}".encode() in content:
+        return f"{problem}. The file has no-break spaces, as text pasted from a web page does. Use plain spaces"
+    return problem
 
 
 def _describe(error: pydantic.ValidationError) -> str:

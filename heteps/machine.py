@@ -36,5 +36,5 @@ def _limits(root: Path, controller: str, *files: str) -> Iterator[list[str]]:
         folder = root / "sys/fs/cgroup" / controller / group.relative_to("/")
         with suppress(OSError):
             words = [word for file in files for word in (folder / file).read_text().split()]
-            if words[0].isdigit():
+            if words and words[0].isdigit():
                 yield words

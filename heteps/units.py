@@ -35,14 +35,18 @@ def parse_memory(value: object) -> int:
         raise ValueError(f"'{value}' is ambiguous, as tools disagree on '{unit}'. Write {big}i or {big}B.")
     if not unit and number < 4096:
         raise ValueError(f"'{value}' has no unit, and is too few to mean bytes. Write it like {number:g}Gi.")
-    return math.ceil(number * _scale(match["prefix"]))
+    count = round(number * _scale(match["prefix"]))
+    if not 1 <= count < 2**63:
+        raise ValueError(f"'{value}' is no machine's memory. Write it like 46Gi or 46GB.")
+    return count
 
 
 def parse_bandwidth(value: object) -> float:
     """Bits a second. `Gbit`, `Gbps` and `Gb/s` count bits; `GB/s` counts bytes."""
     number, unit = _split(value, "25Gbit")
     match = _RATE.fullmatch(unit)
-    if not match or (match["base"] == "B" and not match["per"]):
+    # `25GB` names no time, and `25GBPS` is in capitals whichever was meant.
+    if not match or (match["base"] == "B" and match["per"] in (None, "PS")):
         raise ValueError(f"'{value}' is not clearly bits or bytes a second. Write it like 25Gbit, 25Gbps or 3GB/s.")
     in_bytes = match["base"] == "B" or match["base"].lower().startswith("byte")
     return number * _scale(match["prefix"]) * (8 if in_bytes else 1)
