@@ -1,5 +1,6 @@
 """The plan: which server holds which bytes, and why."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,14 +76,17 @@ def place(layout: Layout, servers: Sequence[Capacity], workers: int) -> list[Pla
     plan = []
     for index, server in enumerate(servers):
         sizes = [(stop - start, s) for (start, stop), s in zip(pieces[index], layout.sections, strict=True)]
-        full = weights[index] and fractions[index] >= limits[index]
+        if weights[index] and fractions[index] >= limits[index]:
+            reasons[index] = f"full: limited by memory {show_bytes(server.memory)}"
+        elif not weights[index] and any(size for size, _ in sizes):
+            reasons[index] = "holds what the others have no room for"
         plan.append(
             Placement(
                 server,
                 pieces[index],
                 bytes=sum(size * _held(section) for size, section in sizes),
                 buffer_bytes=sum(size * _buffers(section, workers) for size, section in sizes),
-                reason=f"full: limited by memory {show_bytes(server.memory)}" if full else reasons[index],
+                reason=reasons[index],
             )
         )
     return plan
@@ -144,18 +148,28 @@ def _not_worth_a_trip(weights: Sequence[float], limits: Sequence[float], size: i
 def _round(fractions: Sequence[float], total: int, most: Sequence[int]) -> list[int]:
     """Whole numbers that add up to `total`, near their fractions of it, each at most its `most`."""
     counts = [min(int(fraction * total), cap) for fraction, cap in zip(fractions, most, strict=True)]
+
+    def claim(index: int) -> tuple[bool, float, int]:
+        """Least for the server that is owed most. One that is to stay unused comes last."""
+        return fractions[index] <= 0, counts[index] - fractions[index] * total, index
+
+    claims = sorted(claim(index) for index, cap in enumerate(most) if counts[index] < cap)
     for _ in range(total - sum(counts)):
-        with_room = (index for index, cap in enumerate(most) if counts[index] < cap)
-        counts[max(with_room, key=lambda i: (fractions[i] > 0, fractions[i] * total - counts[i]))] += 1
+        *_, index = heapq.heappop(claims)
+        counts[index] += 1
+        if counts[index] < most[index]:
+            heapq.heappush(claims, claim(index))
     return counts
 
 
 def _too_large(layout: Layout, servers: Sequence[Capacity], needed: int, workers: int) -> str:
     there = sum(server.memory for server in servers)
     state = sum(len(section.rule.slots) * section.size for section in layout.sections)
+    unusable = ", of which each leaves a remainder too small to use" if needed <= there else ""
     return (
         f"The model does not fit: it needs {show_bytes(needed)} ({needed:,} bytes), and the servers have "
-        f"{show_bytes(there)} ({there:,} bytes) of memory. That is {show_bytes(layout.size)} of weights, "
+        f"{show_bytes(there)} ({there:,} bytes) of memory{unusable}. "
+        f"That is {show_bytes(layout.size)} of weights, "
         f"{show_bytes(state)} of optimizer state and {show_bytes(needed - layout.size - state)} of buffers "
         f"for {workers} worker(s). Add a server, or raise `memory`."
     )
