@@ -102,7 +102,9 @@ class Caller:
         return [_frame([request.header, places, reply_places]), *inline]
 
     def decode(self, stream: Readable) -> Header:
-        header: Header = _read_frame(stream)
+        header = _read_frame(stream)
+        if not isinstance(header, dict):
+            raise ProtocolError("A reply is malformed: its header is not a map.")
         if "error" not in header:
             for target in self._awaited:
                 _fill(stream, target)

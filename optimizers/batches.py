@@ -16,10 +16,10 @@ class Sizing(Protocol):
 def batch_sizes(workers: Mapping[str, Sizing], reference: int) -> dict[str, int]:
     """A worker's own `batch_size`; else by `speed`, with `reference` as the mean; else `reference`."""
     speeds = [worker.speed for worker in workers.values() if worker.speed]
-    per_speed = reference * len(speeds) / sum(speeds) if speeds else 0
+    total, examples = sum(speeds), reference * len(speeds)
 
     def size(worker: Sizing) -> int:
-        wanted = worker.batch_size or (max(1, round(worker.speed * per_speed)) if worker.speed else reference)
+        wanted = worker.batch_size or (max(1, round(worker.speed / total * examples)) if worker.speed else reference)
         return min(wanted, worker.max_batch_size or wanted)
 
     return {name: size(worker) for name, worker in workers.items()}

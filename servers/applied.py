@@ -18,10 +18,13 @@ class Applied:
             return bool(push["sequence"] <= self._sequences.get(push["incarnation"], -1))
         if not push["ranges"] or not all(0 <= start < stop for start, stop in push["ranges"]):
             raise ProtocolError("A push covers an empty range.")
+        size = sum(stop - start for start, stop in push["ranges"])
+        if len(push["ranges"]) > 1 and len(RangeSet(push["ranges"])) != size:
+            raise ProtocolError(f"A push of {push['ranges']} covers some examples twice.")
         if push["pass"] != self.number:
             return bool(push["pass"] < self.number)
         held = sum(self.examples.overlap(start, stop) for start, stop in push["ranges"])
-        if 0 < held < sum(stop - start for start, stop in push["ranges"]):
+        if 0 < held < size:
             raise ProtocolError(f"A push of {push['ranges']} overlaps in part with what is applied already.")
         return held > 0
 

@@ -27,6 +27,8 @@ class Holdings:
     def handle(self, request: Request) -> Header:
         if request.header["plan"] != self._plan:
             raise ProtocolError(f"A request is for plan {request.header['plan']}; the plan is {self._plan}.")
+        if request.header["shard"] not in self._shards:
+            raise ProtocolError(f"A request is for shard {request.header['shard']}, which this server does not hold.")
         try:
             return self._shards[request.header["shard"]].handle(request)
         except NotFinite:

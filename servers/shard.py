@@ -23,6 +23,7 @@ class Shard:
 
     def __init__(self, spec: Header, count: Callable[[str, int, float], None] | None = None) -> None:
         self._stores = [Store(optimizers.from_wire(rule), size, spec["iterations"]) for rule, size in spec["pieces"]]
+        self._pushed = [section for section, store in enumerate(self._stores) if store.rule.pushed]
         self._clocks = [Clock(spec["reference"], spec["lag"]) for _ in range(spec["optimizers"])]
         self._applied = [Applied() for _ in self._clocks]
         self._fenced: set[int] = set()
@@ -78,13 +79,17 @@ class Shard:
     def _push(self, request: Request) -> Header:
         push = request.header
         clock, applied = self._clocks[push["optimizer"]], self._applied[push["optimizer"]]
-        stores = [self._stores[section] for section in push["sections"]]
-        parts = list(zip(stores, request.buffers, request.into, strict=True))
-        if not all(s.rule.pushed and s.size == gradient.size == reply.size for s, gradient, reply in parts):
+        stores = [self._stores[section] for section in self._pushed]
+        sizes = [store.size for store in stores]
+        if list(push["sections"]) != self._pushed or any(
+            [buffer.size for buffer in buffers] != sizes for buffers in (request.buffers, request.into)
+        ):
             raise ProtocolError(f"A push of {push['worker']} does not have the sizes of this shard.")
-        if not (push["weight"] > 0 and 0 <= push["pulled_at"] <= clock.examples and math.isfinite(push["rate"])):
+        counts = all(isinstance(push[key], int) and push[key] > 0 for key in ("weight", "examples"))
+        if not (counts and 0 <= push["pulled_at"] <= clock.examples and math.isfinite(push["rate"])):
             raise ProtocolError(f"A push of {push['worker']} has an impossible weight, clock or rate.")
 
+        parts = list(zip(stores, request.buffers, request.into, strict=True))
         staleness = 0.0
         if applied.has(push):
             for store, _, reply in parts:
@@ -93,8 +98,7 @@ class Shard:
             if not all(all_finite(gradient.view(np.uint32)) for _, gradient, _ in parts):
                 raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
             if self._count and "metrics" in push:
-                total = self._metrics.get(push["pass"], 0) + np.frombuffer(push["metrics"], "<f8")
-                self._metrics = {push["pass"]: total}
+                self._add_metrics(push)
             applied.add(push)
             step = clock.advance(push["weight"], push["pulled_at"], push["rate"])
             for store, gradient, reply in parts:
@@ -103,3 +107,13 @@ class Shard:
             if self._count:
                 self._count(push["worker"], push["examples"], staleness)
         return {"clock": clock.examples, "staleness": staleness, "covered": len(applied.examples)}
+
+    def _add_metrics(self, push: Header) -> None:
+        delta = np.frombuffer(push["metrics"], "<f8")
+        total = self._metrics.get(push["pass"])
+        if total is not None and total.size != delta.size:
+            raise ProtocolError(
+                f"The metrics of {push['worker']} differ from those of the other workers. "
+                "Compile the model with the same metrics on every worker."
+            )
+        self._metrics = {push["pass"]: delta if total is None else total + delta}

@@ -1,0 +1,115 @@
+import io
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from heteps import message
+from heteps.errors import HetepsError, JobFailed, NotFinite, ProtocolError
+from heteps.message import Answerer, Caller, Request, accepted, allocate, refusal
+
+
+class Trickle(io.BytesIO):
+    def __init__(self, parts, most=1 << 30):
+        super().__init__(b"".join(parts))
+        self._most = most
+
+    def readinto(self, target):
+        return super().readinto(target[: self._most])
+
+
+def frame(content, magic=b"HTPS", version=message.VERSION, length=None):
+    packed = content if isinstance(content, bytes) else msgpack.packb(content)
+    return struct.pack("<4sHI", magic, version, length or len(packed)) + packed
+
+
+def answerer(shared=None):
+    return Answerer(lambda: 4096, shared)
+
+
+headers = st.dictionaries(st.text("abc"), st.integers(-(2**63), 2**63) | st.text() | st.binary(), max_size=3)
+payloads = st.lists(st.binary(max_size=100), max_size=3)
+
+
+@given(st.lists(st.tuples(headers, payloads, payloads), max_size=3), st.integers(1, 50))
+def test_requests_and_replies_arrive_whole_however_reads_are_cut(exchanges, most):
+    caller, other = Caller(), answerer()
+    for header, sent, returned in exchanges:
+        into = [allocate(len(payload)) for payload in returned]
+        parts = caller.encode(Request(header, [np.frombuffer(payload, np.uint8) for payload in sent], into))
+        request = other.decode(Trickle(parts, most))
+        for target, payload in zip(request.into, returned, strict=True):
+            target[:] = list(payload)
+        assert (request.header, [buffer.tobytes() for buffer in request.buffers]) == (header, sent)
+        assert all(b.ctypes.data % 64 == 0 for b in (*request.buffers, *request.into) if b.size)
+        assert caller.decode(Trickle(other.encode(header), most)) == header
+        assert [buffer.tobytes() for buffer in into] == returned
+
+
+def test_shared_buffers_travel_as_offsets_beside_those_that_travel_inline():
+    shared, private = allocate(1 << 20), np.arange(8, dtype=np.uint8)
+    shared[64 : 1 << 19] = 7
+    caller, other = Caller(shared), answerer(shared)
+    parts = caller.encode(Request({}, [shared[64 : 1 << 19], private], [shared[1 << 19 :]]))
+    request = other.decode(Trickle(parts))
+    assert (request.buffers[0] == 7).all() and request.buffers[1].tolist() == private.tolist()
+    request.into[0][:] = 9
+    reply = other.encode({})
+    assert caller.decode(Trickle(reply)) == {}
+    assert (shared[1 << 19 :] == 9).all()
+    assert sum(map(len, (*parts, *reply))) < 100
+
+
+@pytest.mark.parametrize("kind", [HetepsError, JobFailed, NotFinite, ProtocolError])
+def test_a_refusal_keeps_its_kind_and_fills_no_buffer(kind):
+    caller, other, into = Caller(), answerer(), allocate(8)
+    other.decode(Trickle(caller.encode(Request({}, into=[into])))).into[0][:] = 1
+    stream = Trickle(other.encode(refusal(kind("why"))))
+    with pytest.raises(HetepsError, match="why") as raised:
+        accepted(caller.decode(stream))
+    assert raised.type is kind
+    assert not into.any() and not stream.read()
+
+
+def test_a_truncated_request_is_never_handed_on():
+    whole = b"".join(Caller().encode(Request({"op": "push"}, [allocate(16), allocate(4)])))
+    for size in range(len(whole)):
+        with pytest.raises(EOFError):
+            answerer().decode(Trickle([whole[:size]]))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"GET / HTTP/1.1\r\n", "not a heteps message"),
+        (frame([], length=2**31), "not a heteps message"),
+        (frame([], version=99), "Install the same heteps"),
+        (frame(b"\xc1"), "could not be decoded"),
+        (frame(b"\x91" * 5000), "could not be decoded"),
+        (frame(3), "malformed"),
+        (frame([[], [], []]), "not a map"),
+        (frame([{}, [[-1, None]], []]), "no valid size"),
+        (frame([{}, [["8", None]], []]), "no valid size"),
+        (frame([{}, [[2**60, None]], []]), "over the limit of 4,096"),
+        (frame([{}, [[4096, None]], [[1, None]]]), "over the limit of 4,096"),
+        *((frame([{}, [], [[8, offset]]]), "outside the shared memory") for offset in (-4, 2, 60, 2**40)),
+        (frame([{}, [[8, "0"]], []]), "malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_request_is_refused(data, words):
+    with pytest.raises(ProtocolError, match=words):
+        answerer(allocate(64)).decode(Trickle([data]))
+
+
+def test_a_malformed_reply_is_refused():
+    with pytest.raises(ProtocolError, match="not a map"):
+        Caller().decode(Trickle([frame(3)]))
+
+
+def test_an_oversized_header_is_not_sent():
+    with pytest.raises(ProtocolError, match="over the limit"):
+        Caller().encode(Request({"logs": bytes(message.MAX_HEADER_BYTES)}))

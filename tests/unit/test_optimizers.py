@@ -1,0 +1,116 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from heteps import optimizers
+from heteps.cluster import WorkerGroup
+from heteps.errors import HetepsError
+from heteps.optimizers import SGD, Adam, AdamW
+from heteps.optimizers.batches import batch_sizes, expected_lag
+from heteps.optimizers.kernels import all_finite, copy_finite
+from heteps.servers.shard import Shard
+from tests.unit.recording import BATCHES, GRADIENTS, LAG, RECORDING, REFERENCE, TURNS, WEIGHTS, record
+from tests.unit.shards import assign, pull, push, spec
+
+RECORDED = {"adam": Adam(), "momentum": SGD(momentum=0.9), "sgd": SGD()}
+RULES = [
+    *RECORDED.values(),
+    SGD(momentum=0.8, nesterov=True, weight_decay=0.1),
+    Adam(beta_1=0, beta_2=0.5, amsgrad=True),
+    AdamW(),
+]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_kernels_agree_with_the_reference_on_stale_unequal_pushes(name):
+    recorded = json.loads(RECORDING.read_text())[name]
+    shard, pulled_at, start = Shard(spec((RECORDED[name], 4), lag=LAG)), [0] * len(BATCHES), 0
+    assign(shard, WEIGHTS)
+    for worker, gradient, expected in zip(TURNS, GRADIENTS, recorded["staleness_weights_reply"], strict=True):
+        sent = push(gradient, start=start, examples=BATCHES[worker], pulled_at=pulled_at[worker], rate=recorded["rate"])
+        reply = shard.handle(sent)
+        start = pulled_at[worker] = reply["clock"]
+        found = [reply["staleness"], *pull(shard, 4), *sent.into[0].view(np.float32)]
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=2e-6)
+
+
+@pytest.mark.skipif(not REFERENCE.exists(), reason="the reference update rule is not beside the repository")
+def test_the_recording_is_what_the_reference_gives():
+    recording = json.loads(RECORDING.read_text())
+    for name, fresh in record().items():
+        for key, values in fresh.items():
+            np.testing.assert_allclose(recording[name][key], values, rtol=0, atol=2e-8)
+
+
+def textbook(rule, rate):
+    """The weights after every gradient, by the one-machine formulas."""
+    w, m, v, peak = WEIGHTS.astype(float), 0.0, 0.0, 0.0
+    for t, g in enumerate(GRADIENTS.astype(float), 1):
+        w = w * (1 - rate * rule.weight_decay)
+        if isinstance(rule, SGD):
+            m = rule.momentum * m - rate * g
+            w = w + (rule.momentum * m - rate * g if rule.nesterov else m)
+        else:
+            m, v = rule.beta_1 * m + (1 - rule.beta_1) * g, rule.beta_2 * v + (1 - rule.beta_2) * g * g
+            peak = np.maximum(peak, v) if rule.amsgrad else v
+            w = w - rate * math.sqrt(1 - rule.beta_2**t) / (1 - rule.beta_1**t) * m / (np.sqrt(peak) + rule.epsilon)
+    return w
+
+
+@pytest.mark.parametrize("rule", RULES, ids=repr)
+def test_one_worker_follows_the_textbook_across_a_move_to_another_shard(rule):
+    shard, clock = Shard(spec((rule, 4))), 0
+    assign(shard, WEIGHTS)
+    for step, gradient in enumerate(GRADIENTS):
+        if step == 10:
+            old, shard, clock = shard, Shard(spec((rule, 4), iterations=step)), 0
+            for row in range(1 + len(rule.slots)):
+                assign(shard, pull(old, 4, row=row), row=row)
+        sent = push(gradient, start=clock, pulled_at=clock, rate=0.01)
+        clock = shard.handle(sent)["clock"]
+        assert sent.into[0].view(np.float32).tolist() == pull(shard, 4).tolist()
+    np.testing.assert_allclose(pull(shard, 4), textbook(rule, 0.01), rtol=1e-5, atol=2e-6)
+
+
+@given(st.lists(st.floats(width=32), max_size=40))
+def test_the_check_for_nan_agrees_with_numpy(values):
+    bits, copy = np.array(values, np.float32).view(np.uint32), np.zeros(len(values), np.uint32)
+    assert all_finite(bits) == copy_finite(bits, copy) == np.isfinite(values).all()
+    assert (copy == bits).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("adma", {}, "Did you mean 'adam'"),
+        ("Adam", {"beta1": 0.5}, "Did you mean 'beta_1'"),
+        ("adam", {"beta_2": 1}, "below 1"),
+        ("adamw", {"epsilon": 0}, "above 0"),
+        ("sgd", {"momentum": 1}, "below 1"),
+        *(("sgd", {"momentum": bad}, "number from 0 up") for bad in (-0.1, math.nan, "0.9", None)),
+    ],
+)
+def test_a_bad_optimizer_is_refused(name, settings, words):
+    with pytest.raises(HetepsError, match=words):
+        optimizers.named(name, settings)
+
+
+@pytest.mark.parametrize(
+    ("groups", "sizes"),
+    [
+        ([{"speed": 10}, {"speed": 9}, {"speed": 5}], [80, 72, 40]),
+        ([{"batch_size": 7}, {}, {"speed": 3}, {"speed": 1}], [7, 64, 96, 32]),
+        ([{"speed": 1e6, "max_batch_size": 100}, {"speed": 1}, {"max_batch_size": 16}], [100, 1, 16]),
+        ([{"speed": 1e-320}], [64]),
+    ],
+)
+def test_batches_follow_batch_size_else_speed_else_the_reference(groups, sizes):
+    assert list(batch_sizes({str(n): WorkerGroup(**g) for n, g in enumerate(groups)}, 64).values()) == sizes
+
+
+def test_the_first_lag_is_what_the_others_apply_while_the_largest_worker_computes():
+    assert (expected_lag([64], 64), expected_lag([80, 72, 40], 64)) == (0, 1.75)
