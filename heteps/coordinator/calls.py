@@ -37,8 +37,13 @@ class Call:
                 f"{one} is {_DOING[self.first['kind']]} while {other} is {_DOING[request['kind']]}. "
                 "Every worker must make the same calls in the same order."
             )
-        for key, expected in self.first["terms"].items():
-            found = request["terms"].get(key)
+        if self.first["duty"] != request["duty"]:
+            return (
+                f"{one} and {other} are waiting for each other at different points of the script. "
+                "Every worker must make the same calls in the same order."
+            )
+        for key in self.first["terms"] | request["terms"]:
+            expected, found = self.first["terms"].get(key), request["terms"].get(key)
             if key == "variables" and (difference := _first_difference(expected, found)):
                 return (
                     f"The models of {one} and {other} differ: {difference[0]} on {one}, but {difference[1]} on "

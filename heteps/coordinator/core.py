@@ -33,6 +33,8 @@ class Coordinator:
         reply = self._answer(request)
         if reply is None:
             self._parked[ticket] = (request, now)
+        if self._job.changes != before:
+            self._end_if_done()
         return ([] if reply is None else [(ticket, reply)]) + self._wake(before)
 
     def tick(self, now: float) -> Replies:
@@ -96,7 +98,7 @@ class Coordinator:
 
     def _answer_member(self, member: Member, request: Header) -> Header | None:
         member.seen = self._job.now
-        if statistics := request.get("statistics"):
+        if member.live and (statistics := request.get("statistics")):  # those that it left with are final
             self._activity += statistics.get("activity") != member.statistics.get("activity")
             member.statistics = statistics
         if request["op"] == "fail" and member.live:
@@ -124,16 +126,21 @@ class Coordinator:
 
     def _join(self, request: Header) -> Header | None:
         if self._ended is not None:
+            if waiting := self._members.with_token(request["token"]):
+                waiting.told = True
             raise JobFailed(self._failure or "The job has already ended.")
-        joins, ranked = self._members.joins, len(self._members.ranks)
+        joins = self._members.joins
         member = self._members.join(request, self._job.now)
         member.seen = self._job.now
         if self._members.joins != joins:
             self._last_join = self._job.now
             self._activity += 1
-            self._job.changes += len(self._members.ranks) != ranked
-            if ranked:  # it may replace a worker that holds a lease
+            # Only the last of the first members ends a wait. A later one may replace the chief, or a lease's holder.
+            if not self.missing():
+                self._job.changes += 1
                 self._job.advance()
+        if not member.live:
+            raise HetepsError(f"{member.name} has left the job, or another process has replaced it.")
         identity = {"name": member.name, "incarnation": member.incarnation}
         if member.role == "server":
             return identity
@@ -145,14 +152,12 @@ class Coordinator:
         if "done" in request and self._job.orders.report(server.name, request["done"], request["result"]):
             self._job.changes += 1
             self._job.advance()
-            self._end_if_done()
         return {"op": "end"} if self._ended is not None else self._job.orders.pending.get(server.name)
 
     def _departed(self) -> Header:
         self._job.changes += 1
         if self._ended is None:
             self._job.advance()
-            self._end_if_done()
         return {}
 
     def _end_if_done(self) -> None:

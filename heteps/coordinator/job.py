@@ -1,5 +1,6 @@
 """The course of a job: calls open, plans are placed, passes are leased and settled."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from heteps.cluster import Cluster
@@ -7,7 +8,7 @@ from heteps.coordinator.calls import Call
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, Membership, listed
 from heteps.coordinator.orders import Orders
-from heteps.errors import HetepsError
+from heteps.errors import HetepsError, ProtocolError
 from heteps.layout import Layout, Variable
 from heteps.message import Header
 from heteps.optimizers.batches import batch_sizes, expected_lag
@@ -45,6 +46,7 @@ class Job:
             problem = call.disagreement(request)
             if problem and call.opening is not None:  # a latecomer, which must not bring the job down
                 self.membership.leave(worker)
+                self.changes += 1
                 self.advance()
                 raise HetepsError(problem)
             if call.opening is None:
@@ -59,7 +61,9 @@ class Job:
             chief = self.membership.chief()
             if worker is not chief:
                 return None
-            call.chief = worker.incarnation
+            if call.chief != worker.incarnation:
+                self._move_duty(call, worker)
+                return None
         return {
             "opening": call.opening,
             "result": call.result,
@@ -78,6 +82,8 @@ class Job:
     def lease(self, worker: Member, request: Header) -> Header | None:
         ledger = self.passes[request["pass"]]
         if ledger.result is None:
+            if worker.call > ledger.call:  # a late copy of a request: nobody would work on its lease
+                raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
             if request["stop"]:
                 ledger.stop()
             if worker.name not in self.batch_sizes:
@@ -127,8 +133,20 @@ class Job:
             shards = [shard for result in results for shard in result["shards"]]
             ledger.settle(shards, self.now, takers=bool(self._takers(ledger)))
 
-        order = {"op": "settle", "pass": ledger.number, "fenced": list(self.membership.fenced)}
-        self.orders.issue({p.capacity.name: order for p in self.plan.placements if p.bytes}, settled)
+        self._order_settle(ledger.number, settled)
+
+    def _move_duty(self, call: Call, chief: Member) -> None:
+        """The old chief may still be sending its weights, so it is fenced before the new one starts."""
+
+        def fenced(results: list[Header]) -> None:
+            call.ready = True
+
+        call.chief, call.ready = chief.incarnation, False
+        self._order_settle(len(self.passes) - 1, fenced)
+
+    def _order_settle(self, number: int, then: Callable[[list[Header]], None]) -> None:
+        order = {"op": "settle", "pass": number, "fenced": list(self.membership.fenced)}
+        self.orders.issue({p.capacity.name: order for p in self.plan.placements if p.bytes}, then)
         self.changes += 1
 
     def _open(self, number: int, call: Call) -> None:
@@ -148,6 +166,8 @@ class Job:
                     call.opening |= self._place(call, terms, offer["iterations"])
                 except HetepsError as error:
                     call.error = str(error)
+            case "pass" if not any(placement.bytes for placement in self.plan.placements):
+                call.error = "An epoch cannot start while the servers hold no variables. Declare a model first."
             case "pass":
                 self._size_batches()
                 self.passes.append(Ledger(len(self.passes), number, terms, offer["seed"], self.now))

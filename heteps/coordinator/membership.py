@@ -42,7 +42,7 @@ class Membership:
         self._chief: Member | None = None
 
     def join(self, request: Header, now: float) -> Member:
-        if known := self._by_token.get(request["token"]):
+        if known := self.with_token(request["token"]):
             return known
         role = request["role"]
         name = request["name"] or self._free_name(role)
@@ -58,6 +58,9 @@ class Membership:
         self._rank()
         return member
 
+    def with_token(self, token: str) -> Member | None:
+        return self._by_token.get(token)
+
     def excuse(self, name: str, now: float) -> None:
         """A worker's process has ended well, perhaps without ever joining. Nobody waits for it."""
         self.leave(self.members.setdefault(name, Member(name, "worker", 0, {}, now)))
@@ -69,7 +72,9 @@ class Membership:
         member.live = False
 
     def find(self, request: Header) -> Member:
-        member = self.members[request["name"]]
+        member = self.members.get(request["name"])
+        if member is None:
+            raise HetepsError(f"{request['name']} is no member of the job at this address. Start it again.")
         if member.incarnation != request["incarnation"]:
             raise HetepsError(f"Another process has joined as {member.name}, and has replaced this one.")
         return member

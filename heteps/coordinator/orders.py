@@ -19,6 +19,8 @@ class Orders:
         self.pending = {server: {**order, "number": self._number} for server, order in orders.items()}
         self._results = {server: {} for server in orders}
         self._then = then
+        if not orders:
+            then([])
 
     def report(self, server: str, number: int, result: Header) -> bool:
         """Whether this report completed the round."""
