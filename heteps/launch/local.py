@@ -17,6 +17,7 @@ from heteps.message import Header
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5.0
+_LEAST_START_SECONDS = 30.0  # imports from a cold disk may outlast a short timeout
 
 
 def run(cluster: Cluster, script: Sequence[str], timeout: float, to: Path | None) -> int:
@@ -66,8 +67,9 @@ class _Job:
         for remark in environment.remarks(cluster):
             self._display.warn(f"heteps: {remark}")
         fleet.start_first()
-        if not _until(lambda: fleet.address or self._signals or fleet.failures(), self._timeout):
-            raise HetepsError(f"{fleet.servers[0].name} has not started in {self._timeout:g} s. Raise --timeout.")
+        seconds = max(self._timeout, _LEAST_START_SECONDS)
+        if not _until(lambda: fleet.address or self._signals or fleet.failures(), seconds):
+            raise HetepsError(f"{fleet.servers[0].name} has not started in {seconds:g} s. Raise --timeout.")
         if outcome := self._trouble():
             return outcome
         counts = f"{len(cluster.server_members)} server(s), {len(cluster.worker_members)} worker(s)"
