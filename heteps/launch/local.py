@@ -91,10 +91,7 @@ class _Job:
             self._refresh()
             if any(worker in running for worker in fleet.workers) or self._has_guests():
                 busy = time.monotonic()
-            elif time.monotonic() - busy < self._timeout:
-                # Said again, for a server that has joined only after the last worker ended.
-                fleet.ask({"op": "exited", "name": fleet.workers[0].name})
-            else:
+            elif time.monotonic() - busy > self._timeout:
                 reason = f"{running[0].name} has not answered for {self._timeout:g} s. Run the job again."
                 return Outcome(1, reason, reason)
             time.sleep(_POLL_SECONDS)
