@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy
+.PHONY: demo test lint wheel-check bench accuracy sizing
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -24,6 +24,9 @@ wheel-check: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python -m benchmarks.speed
+
+sizing: .venv/installed
+	$(BIN)/heteps run --workers 3 benchmarks/sizing.py
 
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 accuracy: .venv/installed

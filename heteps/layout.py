@@ -24,18 +24,19 @@ class Variable:
     dtype: str
     itemsize: int
     rule: Rule
+    optimizer: int = 0  # which of the model's optimizers trains it
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
     def to_wire(self) -> list[Any]:
-        return [self.name, list(self.shape), self.dtype, self.itemsize, self.rule.to_wire()]
+        return [self.name, list(self.shape), self.dtype, self.itemsize, self.rule.to_wire(), self.optimizer]
 
     @classmethod
     def from_wire(cls, wire: Sequence[Any]) -> "Variable":
-        name, shape, dtype, itemsize, rule = wire
-        return cls(name, tuple(shape), dtype, itemsize, optimizers.from_wire(rule))
+        name, shape, dtype, itemsize, rule, optimizer = wire
+        return cls(name, tuple(shape), dtype, itemsize, optimizers.from_wire(rule), optimizer)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Section:
     rule: Rule
     start: int
     stop: int
+    optimizer: int = 0
 
     @property
     def size(self) -> int:
@@ -62,12 +64,13 @@ class Layout:
         self.offsets = [0] * len(variables)
         self.sections: list[Section] = []
         self.size = 0
-        rules = dict.fromkeys(variable.rule for variable in variables)
-        for rule in sorted(rules, key=lambda rule: not rule.pushed):
+        self.section_of = [0] * len(variables)
+        kinds = dict.fromkeys((variable.rule, variable.optimizer) for variable in variables)
+        for rule, optimizer in sorted(kinds, key=lambda kind: not kind[0].pushed):
             start = self.size
             for index, variable in enumerate(variables):
-                if variable.rule == rule:
-                    self.offsets[index] = self.size
+                if (variable.rule, variable.optimizer) == (rule, optimizer):
+                    self.offsets[index], self.section_of[index] = self.size, len(self.sections)
                     self.size += aligned(variable.nbytes)
-            self.sections.append(Section(rule, start, self.size))
+            self.sections.append(Section(rule, start, self.size, optimizer))
         self.pushed_size = sum(section.size for section in self.sections if section.rule.pushed)

@@ -1,13 +1,16 @@
 """`heteps.Strategy`: the Keras strategy, on this process's client."""
 
 import functools
+from numbers import Real
 
 from heteps import settings
 from heteps.client import Client
-from heteps.errors import HetepsError, Unsupported, suggestion
+from heteps.errors import HetepsError, suggestion
+from heteps.message import Header
 from heteps.workers.keras.strategy import KerasStrategy
 
 _MODES = ("async", "bounded", "sync")
+_DEFAULT_STALENESS = 4
 
 
 @functools.cache
@@ -19,12 +22,20 @@ def _client(address: str | None) -> Client:
 class Strategy(KerasStrategy):
     """A `tf.distribute.Strategy` that trains on the job at HETEPS_ADDRESS, or alone on an embedded server.
 
-    Build and compile a Keras model under `scope()`, and call its `fit` as usual.
+    Build and compile a Keras model under `scope()`, and call its `fit` as usual. In mode "async" no worker waits
+    for another within an epoch. In mode "bounded" they wait so that no push is staler than `max_staleness`
+    reference batches. In mode "sync" they share each batch, and the result is that of one machine.
     """
 
-    def __init__(self, mode: str = "async") -> None:
+    def __init__(self, mode: str = "async", *, max_staleness: float | None = None) -> None:
         if mode not in _MODES:
             raise HetepsError(f"There is no mode '{mode}'. {suggestion(str(mode), _MODES)}")
-        if mode != "async":
-            raise Unsupported(f'mode="{mode}"', 'Use mode="async".')
-        super().__init__(lambda: _client(settings.text(settings.ADDRESS)))
+        terms: Header = {"mode": mode}
+        if mode == "bounded":
+            bound = _DEFAULT_STALENESS if max_staleness is None else max_staleness
+            if isinstance(bound, bool) or not isinstance(bound, Real) or not 0 <= float(bound) <= 1e9:
+                raise HetepsError(f"max_staleness must be a number of reference batches from 0 up, not {bound!r}.")
+            terms["max_staleness"] = float(bound)
+        elif max_staleness is not None:
+            raise HetepsError(f'max_staleness needs mode="bounded", and the mode is "{mode}".')
+        super().__init__(lambda: _client(settings.text(settings.ADDRESS)), terms)

@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from heteps.errors import HetepsError, suggestion
-from heteps.optimizers.adam import Adam, AdamW
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.optimizers.rule import Optimizer, Rule
-from heteps.optimizers.sgd import SGD
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {rule.name: rule for rule in (SGD, Adam, AdamW)}
+# A rule needs only its own file here: a subclass of Optimizer, named like the Keras class.
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    found.name: found
+    for module in iter_modules(__path__)
+    for found in vars(import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(found, type) and issubclass(found, Optimizer) and hasattr(found, "name")
+}
 _RULES: dict[str, type[Rule]] = {**OPTIMIZERS, AddDelta.name: AddDelta, Frozen.name: Frozen}
 
 

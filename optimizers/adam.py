@@ -33,13 +33,13 @@ class Adam(Optimizer):
             raise HetepsError(f"beta_1 and beta_2 of {self.name} must be below 1, and epsilon above 0.")
 
     @property
-    def slots(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return ("momentum", "velocity", "velocity_hat")[: 2 + self.amsgrad]
 
     def scalars(self, iterations: int) -> list[float]:
         return [self.beta_1**iterations, self.beta_2**iterations]
 
-    def apply(
+    def update(
         self,
         step: Step,
         scalars: list[float],

@@ -1,7 +1,11 @@
 """Each worker's batch size, and what follows from a fleet's sizes."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+K = TypeVar("K")
+
+SMALLEST_PART = 8  # a measured batch is at least the reference over this
 
 
 class Sizing(Protocol):
@@ -28,3 +32,25 @@ def batch_sizes(workers: Mapping[str, Sizing], reference: int) -> dict[str, int]
 def expected_lag(sizes: Collection[int], reference: int) -> float:
     """The staleness of the largest worker when all take equally long: the lag to start from."""
     return (sum(sizes) - max(sizes)) / reference
+
+
+def split(total: int, parts: Mapping[K, float], caps: Mapping[K, int] | None = None) -> dict[K, int]:
+    """Whole numbers that add up to `total`, in proportion to `parts`. What passes a cap goes to the others."""
+    whole = sum(parts.values())
+    exact = {key: total * part / whole if whole else total / len(parts) for key, part in parts.items()}
+    if full := {key: cap for key, cap in (caps or {}).items() if key in exact and exact[key] > cap}:
+        rest = split(total - sum(full.values()), {key: parts[key] for key in parts if key not in full}, caps)
+        return dict.fromkeys(parts, 0) | full | rest
+    sizes = {key: int(value) for key, value in exact.items()}
+    for key in sorted(sizes, key=lambda key: sizes[key] - exact[key])[: total - sum(sizes.values())]:
+        sizes[key] += 1
+    return sizes
+
+
+def by_measured_speed(speeds: Mapping[str, float], reference: int, caps: Mapping[str, int]) -> dict[str, int]:
+    """Sizes with `reference` as their mean. None is tiny: a step's fixed cost does not shrink with its batch."""
+    sizes = split(reference * len(speeds), speeds)
+    if over := [sizes[name] / cap for name, cap in caps.items() if sizes.get(name, 0) > cap]:
+        sizes = {name: round(size / max(over)) for name, size in sizes.items()}  # equal step times come first
+    least = max(1, reference // SMALLEST_PART)
+    return {name: min(max(size, least), caps.get(name, size + least)) for name, size in sizes.items()}

@@ -51,3 +51,10 @@ def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
         target[i] = bits[i]
         worst = max(worst, np.uint32(bits[i] & _EXPONENT))
     return bool(worst != _EXPONENT)
+
+
+@kernel
+def blend(mean: NDArray[np.float32], values: NDArray[np.float32], part: np.float32) -> None:
+    """Move a running mean that `part` of the way to `values`."""
+    for i in range(mean.size):
+        mean[i] += part * (values[i] - mean[i])

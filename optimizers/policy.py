@@ -11,6 +11,7 @@ from typing import NamedTuple
 LAG_SMOOTHING = 0.05
 LOOK_AHEAD = 2.0  # times the worker's staleness
 FURTHEST_SPANS = 4.0  # staleness beyond this many spans is not extrapolated
+SMOOTHING_LAGS = 10  # without momentum, the path is smoothed over this many lags
 
 
 class Step(NamedTuple):
@@ -20,6 +21,7 @@ class Step(NamedTuple):
     weight: float
     staleness: float
     lag: float
+    time: float = 0.0  # reference batches that the optimizer has applied before this push, over all its life
 
     @property
     def span(self) -> float:
@@ -39,6 +41,12 @@ class Step(NamedTuple):
         """The part of a momentum that outlives this push: it remembers `span` times as long."""
         return math.pow(beta, self.weight / self.span)
 
+    def keep_or_smooth(self, momentum: float = 0.0) -> float:
+        """`keep`, or without momentum the part of a smoothing slot that outlives this push: none while the lag is 0."""
+        if momentum:
+            return self.keep(momentum)
+        return math.pow(1 - 1 / (1 + SMOOTHING_LAGS * self.lag), self.weight)
+
 
 @dataclass
 class Clock:
@@ -46,10 +54,12 @@ class Clock:
 
     reference: int
     lag: float
+    iterations: int = 0  # those made before the variables came here
     examples: int = 0
 
     def advance(self, examples: int, pulled_at: int, rate: float) -> Step:
         staleness = (self.examples - pulled_at) / self.reference
         self.lag += LAG_SMOOTHING * (staleness - self.lag)
+        time = self.iterations + self.examples / self.reference
         self.examples += examples
-        return Step(rate, examples / self.reference, staleness, self.lag)
+        return Step(rate, examples / self.reference, staleness, self.lag, time)

@@ -10,8 +10,6 @@ from heteps.optimizers.kernels import flush, kernel, move
 from heteps.optimizers.policy import Step
 from heteps.optimizers.rule import Floats, Optimizer
 
-SMOOTHING_LAGS = 10  # without momentum, the path is smoothed over this many lags
-
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
@@ -32,10 +30,10 @@ class SGD(Optimizer):
             raise HetepsError(f"momentum of sgd must be below 1, not {self.momentum}.")
 
     @property
-    def slots(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return ("momentum",) if self.momentum else ("smoothing",)
 
-    def apply(
+    def update(
         self,
         step: Step,
         scalars: list[float],
@@ -44,8 +42,7 @@ class SGD(Optimizer):
         gradient: Floats,
         reply: Floats,
     ) -> None:
-        smoothing = 1 - 1 / (1 + SMOOTHING_LAGS * step.lag)
-        keep = step.keep(self.momentum) if self.momentum else smoothing**step.weight
+        keep = step.keep_or_smooth(self.momentum)
         gain = (1 - keep) * step.rate / (1 - self.momentum)
         nesterov = self.nesterov and self.momentum > 0
         _sweep(

@@ -10,7 +10,9 @@ class Applied:
 
     def __init__(self) -> None:
         self.number = -1
-        self.examples = RangeSet()
+        self.examples = 0
+        self.counted = 0  # towards `optimizer.iterations`, in examples
+        self._positions = RangeSet()
         self._sequences: dict[int, int] = {}  # incarnation -> its last push outside any pass
 
     def has(self, push: Header) -> bool:
@@ -23,7 +25,7 @@ class Applied:
             raise ProtocolError(f"A push of {push['ranges']} covers some examples twice.")
         if push["pass"] != self.number:
             return bool(push["pass"] < self.number)
-        held = sum(self.examples.overlap(start, stop) for start, stop in push["ranges"])
+        held = sum(self._positions.overlap(start, stop) for start, stop in push["ranges"])
         if 0 < held < size:
             raise ProtocolError(f"A push of {push['ranges']} overlaps in part with what is applied already.")
         return held > 0
@@ -33,9 +35,13 @@ class Applied:
             self._sequences[push["incarnation"]] = push["sequence"]
             return
         if push["pass"] > self.number:
-            self.number, self.examples = push["pass"], RangeSet()
+            self.number, self._positions, self.examples, self.counted = push["pass"], RangeSet(), 0, 0
         for start, stop in push["ranges"]:
-            self.examples.add(start, stop)
+            self._positions.add(start, stop)
+        self.examples += push["examples"]
+        self.counted += push["counted" if "counted" in push else "examples"]
 
-    def of(self, number: int) -> RangeSet:
-        return self.examples if number == self.number else RangeSet()
+    def report(self, number: int) -> Header:
+        if number != self.number:
+            return {"applied": [], "examples": 0, "counted": 0}
+        return {"applied": self._positions.ranges(), "examples": self.examples, "counted": self.counted}

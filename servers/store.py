@@ -17,6 +17,9 @@ class Store:
         self._bytes = allocate(rows * size).reshape(rows, size)
         floats = self._bytes.view(np.float32)
         self._weights, self._slots = floats[0], floats[1:]
+        for slot, name in zip(self._slots, rule.slots, strict=True):
+            if value := rule.initial(name):
+                slot.fill(value)
 
     @property
     def nbytes(self) -> int:

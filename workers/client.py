@@ -14,7 +14,8 @@ from heteps.errors import HetepsError
 from heteps.layout import Variable
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
-from heteps.workers.protocol import Batch, Pass
+from heteps.workers.passes import Batch, Pass, order
+from heteps.workers.protocol import Update
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -139,7 +140,7 @@ class NumpyClient(Position):
         """
         buffers = self._declared()
         rate = self._rate if learning_rate is None else _rate(learning_rate)
-        covers = self._covers(examples)
+        examples = self._examples(examples)
         if not isinstance(gradients, Mapping) or gradients.keys() != set(self._names):
             raise HetepsError(f"Give push a dict with one gradient for each of {self._names}.")
         for index, variable in enumerate(buffers.layout.variables):
@@ -149,7 +150,7 @@ class NumpyClient(Position):
                     f"The gradient of '{variable.name}' has shape {gradient.shape}, not {variable.shape}."
                 )
             self._connection.stage(buffers, index, gradient)
-        self._connection.run(self._protocol.push(rate, covers))
+        self._connection.run(self._protocol.push(Update(rate, examples), self._batch))
         self._batch = None
         return self._weights()
 
@@ -173,8 +174,10 @@ class NumpyClient(Position):
         self._epochs += 1
         self._pass = current = self._connection.run(self._protocol.open_pass(terms, random.getrandbits(32)))
         try:
-            for self._batch, rows in self._connection.batches(current, examples, shuffle):  # noqa: B020
-                yield rows
+            rows = order(examples, current.seed, shuffle=shuffle)
+            for batch in self._connection.batches(current):
+                self._batch = batch
+                yield rows[batch.start : batch.stop]
                 if self._pass is not current:
                     raise HetepsError(
                         "This epoch was left by a call of barrier, batches or declare. Make those between epochs."
@@ -189,14 +192,14 @@ class NumpyClient(Position):
         """The coordinator takes back this worker's lease at its next job-wide call."""
         self._batch = self._pass = None
 
-    def _covers(self, examples: int | None) -> Batch | int:
+    def _examples(self, examples: int | None) -> int:
         if self._pass is None:
             return self._protocol.reference if examples is None else whole("examples", examples)
         if self._batch is None:
             raise HetepsError("This batch is pushed already. Call push once for each batch.")
         if examples not in (None, self._batch.stop - self._batch.start):
             raise HetepsError(f"examples={examples} is not the size of the current batch. Leave it out.")
-        return self._batch
+        return self._batch.stop - self._batch.start
 
     def _declared(self) -> Buffers:
         if self._buffers is None:

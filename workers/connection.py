@@ -23,7 +23,8 @@ from heteps.links.shared_memory import Segment
 from heteps.links.threads import spawn
 from heteps.message import Header, allocate
 from heteps.workers.buffers import Buffers
-from heteps.workers.protocol import Batch, Exchange, Pass, Protocol, Steps
+from heteps.workers.passes import Batch, Pass
+from heteps.workers.protocol import Exchange, Protocol, Steps
 
 T = TypeVar("T")
 
@@ -83,12 +84,10 @@ class Connection:
         except LinkError as error:
             self._give_up(error)
 
-    def batches(self, current: Pass, examples: int, shuffle: bool) -> Iterator[tuple[Batch, NDArray[np.intp]]]:
-        """This worker's batches of a pass, each with its rows of the data, until the pass has settled."""
-        # RandomState, unlike Generator, gives the same order in every version of NumPy.
-        order = np.random.RandomState(current.seed).permutation(examples) if shuffle else np.arange(examples)
+    def batches(self, current: Pass) -> Iterator[Batch]:
+        """This worker's batches of a pass, until the pass has settled."""
         while batch := self.run(self.protocol.next_batch(current, time.monotonic)):
-            yield batch, order[batch.start : batch.stop]
+            yield batch
 
     def stage(self, buffers: Buffers, index: int, gradient: NDArray[np.float32]) -> None:
         """Put one variable's gradient in the buffer. All are checked here before any part is sent."""

@@ -10,9 +10,6 @@ from benchmarks.speed.errors import BenchmarkError
 from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import SERVERS, WORKERS, Threads, Workload
 
-# Batches follow each worker's speed around the reference batch, so pushes only come close to steps.
-_LEAST_PUSHES_A_STEP = 0.95
-
 
 class Link(StrEnum):
     AUTO = "auto"
@@ -23,9 +20,13 @@ class Link(StrEnum):
 
 def measure(work: Workload, seconds: float, threads: Threads, link: Link, folder: Path) -> Timing:
     report, timing_file = folder / "report.json", folder / "timing.json"
+    # A stated batch size, so that a push is a step of the same size as TensorFlow's.
+    groups = {"servers": {"server": {"replicas": SERVERS}}, "workers": {"worker": {"replicas": WORKERS}}}
+    groups["workers"]["worker"]["batch_size"] = work.batch_size
+    cluster = folder / "cluster.yaml"
+    cluster.write_text(json.dumps(groups))
     arguments = [
-        *("-m", "heteps", "run", "--workers", str(WORKERS), "--servers", str(SERVERS)),
-        *("--report", str(report)),
+        *("-m", "heteps", "run", "--cluster", str(cluster), "--report", str(report)),
         *(str(Path(__file__).with_name("heteps_script.py")), work.name, str(seconds), str(timing_file)),
     ]
     env = threads.environment() | ({} if link is Link.AUTO else {"HETEPS_LINK": link.value})
@@ -44,7 +45,7 @@ def check(report: dict[str, Any], work: Workload, timing: Timing) -> None:
     if examples != expected:
         raise BenchmarkError(f"heteps's epochs applied {examples} examples, not {expected}.")
     pushes = [worker["pushes"] for worker in report["workers"]]
-    if len(pushes) != WORKERS or not all(pushes) or sum(pushes) < _LEAST_PUSHES_A_STEP * steps:
+    if len(pushes) != WORKERS or not all(pushes) or sum(pushes) != steps:
         raise BenchmarkError(f"heteps's workers made {pushes} pushes, but {WORKERS} were to share {steps}.")
     if report.get("lost_updates"):
         raise BenchmarkError(f"heteps lost {report['lost_updates']} updates.")

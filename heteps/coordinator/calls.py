@@ -1,5 +1,6 @@
 """Job-wide calls: numbered steps of the script that every worker reaches, and that take effect once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -10,6 +11,7 @@ _TERMS = {
     "examples": "number of examples",
     "shapes": "shape of the examples",
     "reference": "batch_size",
+    "place": "place that they have reached in the script",
     "first_epoch": "initial_epoch",
 }
 
@@ -55,6 +57,20 @@ class Call:
                     f"{other}. Give every worker the same data and arguments; heteps divides the work."
                 )
         return None
+
+
+def opening(chiefs: Header, offers: Sequence[Header]) -> Header:
+    """What every worker learns of the others: the chief's offer, and a few keys combined over all offers."""
+    sums: dict[str, list[float]] = {}
+    for offer in offers:
+        for key, values in offer.get("add", {}).items():
+            sums[key] = [one + other for one, other in zip_longest(sums.get(key, ()), values, fillvalue=0.0)]
+    return {
+        "offer": chiefs,
+        "stop": any(offer.get("stop") for offer in offers),
+        "same_order": all(offer.get("order") == chiefs.get("order") for offer in offers),
+        "sums": sums,
+    }
 
 
 def _first_difference(ours: list[list[object]], theirs: list[list[object]]) -> tuple[str, str] | None:

@@ -120,6 +120,8 @@ class Coordinator:
                 return self._job.call(member, request)
             case "finish":
                 return self._job.finish(member, request)
+            case "draw":
+                return self._job.draw(member, request)
             case "lease":
                 return self._job.lease(member, request)
         raise ProtocolError(f"The coordinator has no operation '{request['op']}'.")

@@ -1,24 +1,17 @@
 """The course of a job: calls open, plans are placed, passes are leased and settled."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from heteps.cluster import Cluster
-from heteps.coordinator.calls import Call
+from heteps.coordinator.calls import Call, opening
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, Membership, listed
 from heteps.coordinator.orders import Orders
+from heteps.coordinator.plan import Plan, draw_up
+from heteps.coordinator.sizing import Sizing
+from heteps.coordinator.stream import Stream
 from heteps.errors import HetepsError, ProtocolError
-from heteps.layout import Layout, Variable
 from heteps.message import Header
-from heteps.optimizers.batches import batch_sizes, expected_lag
-from heteps.placement import Placement, place
-
-
-class Plan(NamedTuple):
-    version: int
-    reference: int
-    placements: list[Placement]
 
 
 class Job:
@@ -28,12 +21,15 @@ class Job:
         self.cluster = cluster
         self.membership = Membership(cluster)
         self.orders = Orders()
-        self.plan = Plan(0, 0, [])
-        self.batch_sizes: dict[str, int] = {}
+        self.plan = Plan(0, 0, [], {})
+        self.sizing = Sizing({}, 0)
+        self.batch_sizes: dict[str, int] = {}  # the last of each worker, whether it is still here or not
         self.passes: list[Ledger] = []
         self.changes = 0
         self.now = 0.0
         self._calls: dict[int, Call] = {}
+        self._streams: dict[int, Stream] = {}
+        self._batches: dict[int, int] | None = None  # of those in the open pass, until they or their sizes change
         self._gathering: int | None = None  # the call that has not opened yet
 
     def call(self, worker: Member, request: Header) -> Header | None:
@@ -84,17 +80,25 @@ class Job:
         if ledger.result is None:
             if worker.call > ledger.call:  # a late copy of a request: nobody would work on its lease
                 raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
-            if request["stop"]:
-                ledger.stop()
-            if worker.name not in self.batch_sizes:
+            if ledger.hear(worker.incarnation, request):
+                self.changes += ledger.lock_step
+                if self.sizing.observe(worker.name, request["batch"], request["seconds"], self.now):
+                    self._batches = None
+            if self._batches is None:
                 self._size_batches()
-            batch, fleet = self.batch_sizes[worker.name], sum(self.batch_sizes.values())
-            leased = ledger.lease(worker.incarnation, request["sequence"], batch, request["batches"], fleet)
-            if leased:
-                return {"range": leased, "batch": batch, "lone": fleet == batch == self.plan.reference}
-            if ledger.drained:
+                self._batches = {taker.incarnation: self.sizing.sizes[taker.name] for taker in self._takers(ledger)}
+            held = len(ledger.holders)
+            if leased := ledger.lease(worker.incarnation, request, self._batches):
+                self.changes += ledger.lock_step and len(ledger.holders) > held
+                return {**leased, "lone": self.sizing.lone}
+            if ledger.drained and not self.orders.pending:
                 self.advance()
         return None if ledger.result is None else {"settled": ledger.result}
+
+    def draw(self, worker: Member, request: Header) -> Header:
+        if request["stream"] not in self._streams:
+            self._streams[request["stream"]] = Stream([each.incarnation for each in self._ranked()])
+        return {"batch": self._streams[request["stream"]].draw(worker.incarnation, request["sequence"])}
 
     def awaited(self, request: Header) -> str:
         """In words, what a parked request is waiting for."""
@@ -103,20 +107,21 @@ class Job:
             return f"{listed(self.orders.pending)} to answer the coordinator"
         if request["op"] == "lease":
             ledger = self.passes[request["pass"]]
-            return f"{listed(w.name for w in workers if w.incarnation in ledger.holders)} to finish the epoch"
+            holders = listed(worker.name for worker in workers if worker.incarnation in ledger.holders)
+            return f"{holders or 'the other workers'} to finish the {'step' if ledger.lock_step else 'epoch'}"
         if behind := [worker.name for worker in workers if worker.call < request["number"]]:
             return f"{listed(behind)} to reach the same point of the script"
         return "the chief to send its weights"
 
     def advance(self) -> None:
         """Do whatever has become possible: settle the open pass, else open the next call."""
+        self._batches = None  # a worker may have come, gone or moved on
         if self.orders.pending:
             return
         workers = self.membership.live_workers()
         if self.passes and (ledger := self.passes[-1]).result is None:
             takers = self._takers(ledger)
-            for holder in ledger.holders.keys() - takers:
-                ledger.release(holder)
+            self.changes += ledger.keep_only({taker.incarnation for taker in takers})
             if not takers:
                 ledger.abandon()
             if ledger.drained:
@@ -125,8 +130,8 @@ class Job:
             number, self._gathering = self._gathering, None
             self._open(number, self._calls[number])
 
-    def _takers(self, ledger: Ledger) -> set[int]:
-        return {w.incarnation for w in self.membership.live_workers() if w.call <= ledger.call}
+    def _takers(self, ledger: Ledger) -> list[Member]:
+        return [worker for worker in self._ranked() if worker.call <= ledger.call]
 
     def _settle(self, ledger: Ledger) -> None:
         def settled(results: list[Header]) -> None:
@@ -159,7 +164,7 @@ class Job:
         offer, terms = offers[chief.incarnation], call.first["terms"]
         call.chief, call.ready = chief.incarnation, True
         call.result = None if call.first["duty"] else {}
-        call.opening = {"offer": offer, "stop": any(each.get("stop") for each in offers.values())}
+        call.opening = opening(offer, list(offers.values()))
         match call.first["kind"]:
             case "declare":
                 try:
@@ -170,38 +175,27 @@ class Job:
                 call.error = "An epoch cannot start while the servers hold no variables. Declare a model first."
             case "pass":
                 self._size_batches()
-                self.passes.append(Ledger(len(self.passes), number, terms, offer["seed"], self.now))
+                self.passes.append(self.plan.ledger(len(self.passes), number, terms, offer["seed"], self.now))
                 call.opening["pass"] = self.passes[-1].number
             case "share" if "logs" in offer and self.passes:
                 self.passes[-1].logs = offer["logs"]
 
     def _size_batches(self) -> None:
-        sizes = batch_sizes(self.membership.groups(), self.plan.reference)
-        self.batch_sizes = {worker.name: sizes[worker.name] for worker in self.membership.live_workers()}
+        groups = self.membership.groups()
+        self.sizing.admit({worker.name: groups[worker.name] for worker in self._ranked()})
+        self.batch_sizes |= self.sizing.sizes
 
-    def _place(self, call: Call, terms: Header, iterations: int) -> Header:
-        layout = Layout([Variable.from_wire(wire) for wire in terms["variables"]])
-        placements = place(layout, self.membership.capacities(), len(self.membership.live_workers()))
-        self.plan = Plan(self.plan.version + 1, terms["reference"], placements)
-        self._size_batches()
-        common = {
-            "optimizers": 1,
-            "reference": self.plan.reference,
-            "lag": expected_lag(self.batch_sizes.values(), self.plan.reference),
-            "iterations": iterations,
-        }
-        orders: dict[str, Header] = {}
-        routes: list[Header] = []
-        for placement in placements:
-            name = placement.capacity.name
-            orders[name] = {"op": "place", "plan": self.plan.version, "shards": []}
-            if placement.bytes:
-                cuts = zip(layout.sections, placement.pieces, strict=True)
-                pieces = [[section.rule.to_wire(), stop - start] for section, (start, stop) in cuts]
-                orders[name]["shards"] = [{**common, "shard": len(routes), "counts": not routes, "pieces": pieces}]
-                joined = self.membership.members[name].joined
-                address = None if joined["first"] else joined["address"]  # workers know the first one's
-                routes.append({"server": name, "address": address, "pieces": placement.pieces})
+    def _ranked(self) -> list[Member]:
+        return sorted(self.membership.live_workers(), key=lambda worker: self.membership.ranks[worker.name])
+
+    def _place(self, call: Call, terms: Header, iterations: list[int]) -> Header:
+        sizing, groups = Sizing(terms, terms["reference"]), self.membership.groups()
+        sizing.admit({worker.name: groups[worker.name] for worker in self._ranked()})
+        sizing.check()
+        self.plan, orders, routes = draw_up(
+            self.plan.version + 1, terms, iterations, sizing.sizes.values(), self.membership
+        )
+        self.sizing, self.batch_sizes = sizing, dict(sizing.sizes)
 
         def placed(results: list[Header]) -> None:
             call.ready = True

@@ -1,18 +1,25 @@
 """One pass over the data: who holds which examples, and whether every shard has them all."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from heteps.message import Header
 from heteps.ranges import Range, RangeSet, gaps
 
+_ENDLESS = 1 << 62
+
 
 class Ledger:
-    """Leases ranges of positions in the pass's permutation.
+    """Leases ranges of positions in the pass's order, as async mode does.
 
     The ledger never takes a worker's word that a lease was pushed. When nothing is left to lease, the shards
     say what they hold, and `settle` leases again whatever any of them lacks.
+
+    Of the terms, `examples` is the number of positions, or None until a worker finds the end. With `unit`,
+    the positions are so many for each file, and a lease is one file.
     """
+
+    lock_step = False  # whether the end of one lease can let another start
 
     def __init__(self, number: int, call: int, terms: Header, seed: int, now: float) -> None:
         self.number = number
@@ -24,56 +31,85 @@ class Ledger:
         self.result: Header | None = None
         self.logs: Header = {}
         self.stopped = False
-        self.holders: dict[int, Range] = {}  # by incarnation
-        self._pool = deque([(0, terms["examples"])] if terms["examples"] else [])
+        self.holders: dict[int, Header] = {}  # leases, by incarnation
+        self._size: int = _ENDLESS if terms["examples"] is None else terms["examples"]
+        self._ran_out = False
+        self._pool = deque([(0, self._size)] if self._size else [])
         self._sequences: dict[int, int] = {}
 
     @property
     def drained(self) -> bool:
         return not self._pool and not self.holders
 
-    def lease(self, holder: int, sequence: int, batch: int, wanted: int, fleet: int) -> Range | None:
-        """At most `wanted` batches, and fewer near the end. `fleet` is the sum of all workers' batch sizes.
+    def hear(self, holder: int, request: Header) -> bool:
+        """Whether a request for a lease is new. A new one ends the lease before; a repeated one gets the same."""
+        if request["sequence"] <= self._sequences.get(holder, -1):
+            return False
+        self._sequences[holder] = request["sequence"]
+        self._finish(holder)
+        if request["stop"] and not self.stopped:  # what has reached one shard must still reach the others
+            self.abandon()
+        if request["end"] is not None and request["end"] < self._size:
+            self._size, self._ran_out = request["end"], True
+            self._pool = deque((start, min(stop, self._size)) for start, stop in self._pool if start < self._size)
+        return True
 
-        Asking with the next `sequence` ends the lease before. Asking again with the same one repeats it.
-        """
-        if sequence > self._sequences.get(holder, -1):
-            self._sequences[holder] = sequence
-            self.release(holder)
-        if sequence == self._sequences[holder] and holder not in self.holders and self._pool:
-            rounds_left = sum(stop - start for start, stop in self._pool) // fleet
-            start, stop = self._pool.popleft()
-            cut = min(stop, start + batch * max(1, min(wanted, rounds_left // 2)))
-            if cut < stop:
-                self._pool.appendleft((cut, stop))
-            self.holders[holder] = (start, cut)
+    def lease(self, holder: int, request: Header, batches: Mapping[int, int]) -> Header | None:
+        """`batches` are the batch sizes of the workers in the pass."""
+        if request["sequence"] != self._sequences[holder]:
+            return None
+        if holder not in self.holders and (lease := self._grant(holder, request, batches)):
+            self.holders[holder] = lease
         return self.holders.get(holder)
 
-    def release(self, holder: int) -> None:
-        self.holders.pop(holder, None)
-
-    def stop(self) -> None:
-        """End the pass early. What has reached one shard must still reach the others."""
-        if not self.stopped:
-            self.stopped = True
+    def keep_only(self, takers: set[int]) -> bool:
+        """Take back the leases of workers that have gone. Returns whether there were any."""
+        gone = self.holders.keys() - takers
+        for holder in gone:
+            self._finish(holder)
+        if gone and self.lock_step:
+            # Their pushes may still arrive, however stale. So settle now: that fences them and refills the pool.
             self._pool.clear()
+        return bool(gone)
 
     def abandon(self) -> None:
-        """No worker is left to take a lease."""
         self.stopped = True
         self._pool.clear()
 
     def settle(self, shards: Sequence[Header], now: float, *, takers: bool) -> None:
-        sets = [RangeSet(applied) for shard in shards for applied in shard["applied"]]
+        sets = [RangeSet(shard["applied"]) for shard in shards]
         anywhere = [piece for held in sets for piece in held.ranges()]
-        lacking = gaps(sets, RangeSet(anywhere if self.stopped else [(0, self.terms["examples"])]))
+        lacking = gaps(sets, RangeSet(anywhere if self.stopped else [(0, self._size)]))
         if lacking and takers:
             self._pool.extend(lacking)
             return
         self.ended = now
         self.result = {
-            "examples": min(map(len, sets)),
-            "examples_by_shard": [len(held) for held in sets],
+            "examples": min(shard["examples"] for shard in shards),
+            "examples_by_shard": [shard["examples"] for shard in shards],
+            "counted": min(shard["counted"] for shard in shards),
             "metrics": next((shard["metrics"] for shard in shards if shard["metrics"]), None),
             "stopped": self.stopped,
+            "ran_out": self._ran_out,
         }
+
+    def _finish(self, holder: int) -> None:
+        self.holders.pop(holder, None)
+
+    def _grant(self, holder: int, request: Header, batches: Mapping[int, int]) -> Header | None:
+        """At most the batches that the worker asks for, and fewer near the end, so that all finish together."""
+        if not self._pool:
+            return None
+        start, batch = self._pool[0][0], batches[holder]
+        if unit := self.terms.get("unit"):
+            return {"range": self._take(unit - start % unit), "batch": batch}
+        # Of data whose length is unknown, as much again as has passed is taken to be left.
+        left = start if self._size == _ENDLESS else sum(stop - start for start, stop in self._pool)
+        count = max(1, min(request["batches"], left // sum(batches.values()) // 2))
+        return {"range": self._take(count * batch), "batch": batch}
+
+    def _take(self, most: int) -> Range:
+        start, stop = self._pool.popleft()
+        if start + most < stop:
+            self._pool.appendleft((start + most, stop))
+        return start, min(stop, start + most)

@@ -6,7 +6,6 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member
 from heteps.message import Header
-from heteps.optimizers.batches import batch_sizes
 
 FORMAT = 1
 
@@ -15,7 +14,7 @@ def describe(job: Job, ended: float | None, failure: str | None, missing: str | 
     members = job.membership
     servers, workers = members.of("server"), members.of("worker")
     planned = {placement.capacity.name: placement.summary() for placement in job.plan.placements}
-    sizes = batch_sizes(members.groups(), job.plan.reference) if job.plan.version else {}
+    sizes = {} if job.plan.terms.get("custom_loop") else job.batch_sizes  # whose batches heteps does not size
     state = "failed" if failure else "finished" if ended is not None else "starting" if missing else "running"
     now = job.now if ended is None else ended
     return {
@@ -26,7 +25,8 @@ def describe(job: Job, ended: float | None, failure: str | None, missing: str | 
         "waiting_for": missing,
         "seconds": round(now, 3),
         "plan": job.plan.version,
-        "reference_batch": job.plan.reference or None,
+        "reference_batch": job.plan.reference if sizes else None,
+        "mode": job.plan.terms.get("mode", "async"),
         "servers": [
             {
                 **_member(server),
@@ -89,8 +89,15 @@ def _epoch(ledger: Ledger, servers: list[Member], now: float) -> Header:
         "epochs": ledger.terms["epochs"],
         "examples": min(by_shard, default=0),
         "examples_by_shard": by_shard,
-        "size": ledger.terms["examples"],
+        "size": _size(ledger),
         "settled": ledger.result is not None,
         "seconds": round((now if ledger.ended is None else ledger.ended) - ledger.started, 4),
         "logs": ledger.logs,
     }
+
+
+def _size(ledger: Ledger) -> int | None:
+    """A dataset's examples are known only once they are applied: its last batch may be short."""
+    if ledger.terms.get("nominal") and ledger.result and not ledger.stopped:
+        return int(ledger.result["examples"])
+    return None if ledger.terms.get("unit") else ledger.terms["examples"]

@@ -26,7 +26,8 @@ def plan_lines(plan: Header) -> list[str]:
         for s in servers
     ]
     return [
-        f"Plan for {plan['name']}: {show_bytes(total)} of weights, reference batch {plan['reference_batch']}",
+        f"Plan for {plan['name']}: {show_bytes(total)} of weights"
+        + (f", reference batch {plan['reference_batch']}" if plan["reference_batch"] else ""),
         *_table([["server", "part", "holds", "buffers", "why"], *server_rows]),
         *_table([["worker", "batch"], *([w["name"], w["batch_size"]] for w in plan["workers"])]),
     ]
@@ -65,5 +66,6 @@ def logs_text(logs: Mapping[str, Any]) -> str:
 
 def epoch_line(epoch: Header) -> str:
     rate = epoch["examples"] / max(epoch["seconds"], 1e-3)
-    done = f"{epoch['examples']:,}/{epoch['size']:,} examples  {epoch['seconds']:.1f} s  {rate:,.0f}/s"
+    size = "" if epoch["size"] is None else f"/{epoch['size']:,}"
+    done = f"{epoch['examples']:,}{size} examples  {epoch['seconds']:.1f} s  {rate:,.0f}/s"
     return f"{epoch_name(epoch)}  {done}  {logs_text(epoch['logs'])}".rstrip()

@@ -38,3 +38,11 @@ def three_servers():
 @pytest.fixture
 def strategy(one_server):
     return one_server[0]
+
+
+@pytest.fixture
+def in_mode(three_servers, monkeypatch):
+    """Makes further strategies for the same worker."""
+    monkeypatch.setenv("HETEPS_ADDRESS", str(three_servers[1].address))
+    yield heteps.Strategy
+    assert all(server["bytes"] for server in three_servers[1].status()["servers"] if "reason" in server)

@@ -103,3 +103,28 @@ def test_fit_works_again_after_an_interruption(strategy):
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, Y, verbose=0, callbacks=[callbacks.LambdaCallback(on_train_batch_end=interrupt)])
     assert_trains_like_keras(strategy, mlp)
+
+
+def test_checkpoints_in_mid_epoch(strategy, tmp_path):
+    folders = iter(["plain", "ours"])
+
+    def make():
+        return [callbacks.ModelCheckpoint(tmp_path / next(folders) / "{epoch}-{batch}.keras", save_freq=4)]
+
+    assert_trains_like_keras(strategy, mlp, callbacks=make)
+    for folder in ("plain", "ours"):
+        assert sorted(path.stem for path in (tmp_path / folder).iterdir()) == ["1-4", "2-3", "3-2"]
+    plain, ours = (keras.saving.load_model(tmp_path / folder / "2-3.keras") for folder in ("plain", "ours"))
+    for expected, found in zip(
+        plain.weights + plain.optimizer.variables, ours.weights + ours.optimizer.variables, strict=True
+    ):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("swap_on_epoch", [False, True])
+def test_swap_ema_weights(strategy, swap_on_epoch):
+    def build():
+        return mlp(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.8))
+
+    swap = lambda: [callbacks.SwapEMAWeights(swap_on_epoch)]  # noqa: E731
+    assert_trains_like_keras(strategy, build, callbacks=swap, validation_split=0.2)

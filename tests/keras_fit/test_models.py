@@ -144,6 +144,7 @@ def test_metric_with_a_value_for_each_class(strategy):
     assert_trains_like_keras(strategy, build, X, keras.utils.to_categorical(Y))
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -155,6 +156,8 @@ def test_metric_with_a_value_for_each_class(strategy):
         {"initial_epoch": 1},
         {"batch_size": None},
         {"batch_size": 500},
+        {"steps_per_epoch": 2, "epochs": 5},
+        {"steps_per_epoch": 4, "batch_size": None},
     ],
     ids=lambda arguments: " ".join(arguments),
 )
@@ -197,3 +200,71 @@ def test_is_a_tensorflow_strategy(strategy):
     assert strategy.reduce("SUM", strategy.run(lambda x: 2 * x, args=(tf.ones(3),)), axis=0) == 6
     position = strategy.is_chief, strategy.rank, strategy.local_rank, strategy.node_rank, strategy.world_size
     assert position == (True, 0, 0, 0, 1)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync", "bounded"])
+def test_constraints_and_statistics_in_each_mode(in_mode, mode):
+    def build():
+        limited = layers.Dense(8, kernel_constraint=keras.constraints.MaxNorm(0.5), bias_constraint="non_neg")
+        return mlp(momentum(), [layers.BatchNormalization(), limited])
+
+    assert_trains_like_keras(in_mode(mode), build)
+
+
+def test_run_eagerly(strategy):
+    class Looking(layers.Layer):
+        def call(self, x):
+            if tf.executing_eagerly():
+                looked.append(x.numpy().shape)
+            return x
+
+    def build():
+        return mlp(momentum(), [Looking(), layers.BatchNormalization(), layers.Dropout(0.2)], run_eagerly=True)
+
+    looked = []
+    assert_trains_like_keras(strategy, build, epochs=2)
+    assert len(looked) == 10 + 10 + 1  # heteps rehearses one step
+
+
+def test_steps_per_execution(strategy):
+    def notes():
+        ends.append([])
+        return [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends[-1].append(batch))]
+
+    ends = []
+    assert_trains_like_keras(strategy, lambda: mlp(steps_per_execution=3), callbacks=notes)
+    assert ends[0] == ends[1] == [2, 5] * 3
+
+
+def scaled(inner, **settings):
+    return keras.optimizers.LossScaleOptimizer(inner, dynamic_growth_steps=4, **settings)
+
+
+AROUND_THE_UPDATE = {
+    "accumulation": lambda: keras.optimizers.Adam(0.01, gradient_accumulation_steps=3, global_clipnorm=0.5),
+    "accumulation with a schedule": lambda: keras.optimizers.SGD(
+        keras.optimizers.schedules.CosineDecay(0.1, 15), gradient_accumulation_steps=2, weight_decay=0.1
+    ),
+    "ema": lambda: keras.optimizers.Adam(0.01, use_ema=True, ema_momentum=0.8),
+    "ema overwrite": lambda: keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.8, ema_overwrite_frequency=4),
+    "loss scaling": lambda: scaled(keras.optimizers.Adam(0.01)),
+    "loss scaling and accumulation": lambda: scaled(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [(name, {}) for name in AROUND_THE_UPDATE]
+    + [("accumulation", {"jit_compile": True}), ("accumulation", {"run_eagerly": True})],
+)
+def test_settings_around_the_update(strategy, name, compiled):
+    assert_trains_like_keras(strategy, lambda: mlp(AROUND_THE_UPDATE[name](), **compiled))
+
+
+def test_mixed_float16_skips_the_steps_that_overflow(strategy):
+    def build():
+        optimizer = scaled(keras.optimizers.SGD(0.01), initial_scale=2.0**22)
+        return mlp(optimizer, [layers.Dense(8, dtype="mixed_float16")])
+
+    _, ours = assert_trains_like_keras(strategy, build, epochs=2)
+    assert 0 < ours.optimizer.iterations.numpy() < 10

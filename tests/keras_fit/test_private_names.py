@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from heteps.workers.keras import fit, private
+from tests.keras_fit.models import mlp
 
 
 def built(optimizer):
@@ -15,13 +16,14 @@ def built(optimizer):
 
 
 OWNERS = {
+    "compiled": (mlp, "_compile_metrics"),
     "Model": (keras.Sequential, "_distribute_strategy _flatten_layers _non_trainable_variables"),
-    "SGD": (lambda: built(keras.optimizers.SGD(momentum=0.5)), "momentums"),
+    "SGD": (lambda: built(keras.optimizers.SGD(momentum=0.5)), "_trainable_variables"),
     "Adam": (
         lambda: built(keras.optimizers.Adam(amsgrad=True)),
-        "_momentums _velocities _velocity_hats _iterations _distribution_strategy _use_weight_decay "
-        "_get_variable_index _distributed_tf_update_step",
+        "_iterations _distribution_strategy _use_weight_decay _distributed_tf_update_step",
     ),
+    "ModelCheckpoint": (lambda: keras.callbacks.ModelCheckpoint, "_save_model"),
     "tensor": (lambda: tf.ones(1), "_numpy"),
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
     "slicing": (lambda: private.array_slicing, "convert_to_sliceable train_validation_split"),
@@ -45,4 +47,16 @@ def test_fit_takes_every_argument_of_keras_with_its_default():
     def arguments(function, skip):
         return [(p.name, p.default) for p in list(inspect.signature(function).parameters.values())[skip:]]
 
-    assert arguments(fit.fit, 3) == arguments(keras.Model.fit, 1)
+    assert arguments(fit.fit, 4) == arguments(keras.Model.fit, 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("_apply_weight_decay", "weight_decay_fn"),
+        ("_distributed_tf_update_step", "apply_grad_to_update_var"),
+        ("_backend_maybe_overwrite_model_variables", "_distributed_maybe_overwrite"),
+    ],
+)
+def test_inner_functions_keep_their_names(method, name):
+    assert f"def {name}(" in inspect.getsource(getattr(keras.optimizers.SGD, method))

@@ -50,6 +50,12 @@ def stepping_twice():
     return model
 
 
+def stateful():
+    model = keras.Sequential([keras.Input((12,), batch_size=7), layers.Reshape((4, 3)), layers.GRU(3, stateful=True)])
+    model.compile("sgd", "mse")
+    return model
+
+
 def all_frozen():
     model = mlp()
     model.trainable = False
@@ -57,14 +63,11 @@ def all_frozen():
 
 
 MODELS = {
-    "RMSprop": lambda: mlp("rmsprop"),
+    "Adadelta": lambda: mlp("adadelta"),
     "optimizer Adam": lambda: mlp(Adam()),
-    "use_ema": lambda: mlp(optimizers.Adam(use_ema=True)),
-    "gradient_accumulation_steps": lambda: mlp(optimizers.SGD(gradient_accumulation_steps=2)),
-    "LossScaleOptimizer": lambda: mlp(optimizers.LossScaleOptimizer(optimizers.SGD())),
-    "run_eagerly": lambda: mlp(run_eagerly=True),
-    "steps_per_execution": lambda: mlp(steps_per_execution=4),
-    "constraint": lambda: mlp(middle=[layers.Dense(4, kernel_constraint="max_norm")]),
+    "support the optimizer Adam": lambda: mlp(optimizers.LossScaleOptimizer(Adam())),
+    "use_ema together": lambda: mlp(optimizers.SGD(use_ema=True, gradient_accumulation_steps=2)),
+    "stateful": stateful,
     "synchronized": lambda: mlp(middle=[layers.BatchNormalization(synchronized=True)]),
     "float64": lambda: mlp(middle=[layers.Dense(4, dtype="float64")]),
     "assigns to the trainable weight": lambda: mlp(middle=[Clamped(4)]),
@@ -74,17 +77,19 @@ MODELS = {
     "compile": lambda: keras.Sequential([layers.Dense(1)]),
 }
 ARGUMENTS = {
-    "tf.data.Dataset": lambda: {"x": tf.data.Dataset.from_tensor_slices((X, Y)).batch(8), "y": None},
-    "PyDataset": lambda: {"x": Batches(), "y": None},
-    "generator": lambda: {"x": ((X, Y) for _ in range(2)), "y": None},
+    "batch_size=5": lambda: {"x": tf.data.Dataset.from_tensor_slices((X, Y)).batch(8), "y": None, "batch_size": 5},
+    "not in batches": lambda: {"x": tf.data.Dataset.from_tensor_slices((X, Y)), "y": None},
+    "`y`": lambda: {"x": Batches()},
+    "use_multiprocessing": lambda: {"x": Batches(workers=2, use_multiprocessing=True), "y": None},
+    "str as training data": lambda: {"x": "data.csv"},
     "sparse": lambda: {"x": tf.sparse.from_dense(X)},
     "no examples": lambda: {"x": X[:0], "y": Y[:0]},
-    "steps_per_epoch": lambda: {"steps_per_epoch": 2},
+    "steps_per_epoch": lambda: {"steps_per_epoch": 0},
     "shuffle": lambda: {"shuffle": "batch"},
     "batch_size": lambda: {"batch_size": 0},
     "validation_freq": lambda: {"validation_freq": 0},
     "BackupAndRestore": lambda: {"callbacks": [callbacks.BackupAndRestore("unused")]},
-    "save_freq": lambda: {"callbacks": [callbacks.ModelCheckpoint("unused.keras", save_freq=3)]},
+    "update_freq": lambda: {"callbacks": [callbacks.TensorBoard("unused", update_freq=3)]},
 }
 
 
@@ -110,14 +115,34 @@ def test_fit_argument(one_server, name):
     assert_refused(one_server, name, mlp, ARGUMENTS[name]())
 
 
-@pytest.mark.parametrize(("mode", "message"), [("sync", "sync"), ("bounded", "bounded"), ("asinc", "mean 'async'")])
-def test_mode(mode, message):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"mode": "asinc"}, "mean 'async'"),
+        ({"max_staleness": 2}, 'needs mode="bounded"'),
+        ({"mode": "bounded", "max_staleness": -1}, "from 0 up"),
+    ],
+)
+def test_mode(arguments, message):
     with pytest.raises(heteps.HetepsError, match=message):
-        heteps.Strategy(mode=mode)
+        heteps.Strategy(**arguments)
 
 
-@pytest.mark.parametrize("in_replica", [True, False])
-def test_custom_loop(strategy, in_replica):
+@pytest.mark.parametrize("mode", ["sync", "bounded"])
+def test_what_needs_async_mode(in_mode, mode):
+    strategy = in_mode(mode)
+    with strategy.scope():
+        accumulating, model = mlp(optimizers.SGD(gradient_accumulation_steps=2)), mlp()
+    with pytest.raises(heteps.HetepsError, match="gradient_accumulation_steps in mode"):
+        accumulating.fit(X, Y)
+    with pytest.raises(heteps.HetepsError, match="distribute_files in mode"):
+        model.fit(strategy.distribute_files(["a"], tf.data.TFRecordDataset))
+    with pytest.raises(heteps.HetepsError, match="custom training loop in mode"):
+        strategy.experimental_distribute_dataset(tf.data.Dataset.range(3))
+
+
+@pytest.mark.parametrize("message", ["outside `strategy.run`", "jit_compile=True"])
+def test_custom_step(strategy, message):
     with strategy.scope():
         weight, optimizer = keras.Variable([1.0]), optimizers.SGD(weight_decay=0.1)
         optimizer.build([weight])
@@ -125,8 +150,8 @@ def test_custom_loop(strategy, in_replica):
     def step():
         optimizer.apply([tf.ones(1)], [weight])
 
-    with pytest.raises(heteps.HetepsError, match="custom training loop"):
-        strategy.run(step) if in_replica else step()
+    with pytest.raises(Exception, match=message):
+        tf.function(lambda: strategy.run(step), jit_compile=True)() if "jit" in message else step()
     assert weight.numpy() == 1
 
 
@@ -144,3 +169,24 @@ def test_callback_that_changes_weights_in_mid_epoch(strategy):
     )
     with pytest.raises(heteps.HetepsError, match=r"changes .*kernel in on_train_batch_end"):
         model.fit(X, Y, verbose=0, callbacks=[shrink])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model.compile("sgd", "mse"), lambda model: model.optimizer.variables[-1].assign_add(tf.ones(3))],
+    ids=["recompile", "slots"],
+)
+def test_callback_that_changes_the_optimizer(strategy, change):
+    with strategy.scope():
+        model = mlp()
+    given = [callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: change(model))]
+    with pytest.raises(heteps.HetepsError, match="recompiles the model or changes the optimizer's state"):
+        model.fit(X, Y, verbose=0, callbacks=given)
+
+
+def test_model_that_is_only_compiled_in_the_scope(strategy):
+    model = mlp()
+    with strategy.scope():
+        model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(heteps.HetepsError, match="outside the strategy's scope"):
+        model.fit(X, Y, verbose=0)

@@ -5,39 +5,19 @@ import math
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.keras_fit.cluster import LAB, common, heteps, run
+
 EXAMPLES, EPOCHS = 3001, 3
-CLUSTER = Path(__file__).parents[2] / "examples/lab.yaml"
-
-
-def heteps(*arguments, check=True):
-    done = subprocess.run(
-        [sys.executable, "-m", "heteps", *map(str, arguments)], capture_output=True, text=True, timeout=220
-    )
-    assert not (check and done.returncode), done.stdout + done.stderr
-    return done
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    script = Path(__file__).with_name("three_workers.py")
-    done = heteps("run", "--cluster", CLUSTER, "--report", folder / "report.json", script, folder)
-    report = json.loads((folder / "report.json").read_text())
-    assert [server["bytes"] > 0 for server in report["servers"]] == [True, True]
-    workers = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
-    return SimpleNamespace(folder=folder, output=done.stdout, report=report, workers=workers)
-
-
-def common(job, key):
-    """What every worker saw alike."""
-    first, *others = (worker[key] for worker in job.workers)
-    assert others == [first, first]
-    return first
+    return run(folder, Path(__file__).with_name("three_workers.py"), folder)
 
 
 def test_ranks(job):
@@ -121,9 +101,7 @@ def test_saved_model_loads_without_heteps(job):
 
 
 def test_plan_is_the_plan_of_the_run(job):
-    plan = json.loads(
-        heteps("plan", "--cluster", CLUSTER, "--batch-size", 64, "--json", job.folder / "model.keras").stdout
-    )
+    plan = json.loads(heteps("plan", "--cluster", LAB, "--batch-size", 64, "--json", job.folder / "model.keras").stdout)
     for role in ("servers", "workers"):
         for planned, real in zip(plan[role], job.report[role], strict=True):
             assert planned == {key: real[key] for key in planned}

@@ -19,7 +19,7 @@ from heteps.message import Request, accepted, allocate, refusal
 from heteps.optimizers.plain import AddDelta
 from heteps.servers.holdings import Holdings
 from heteps.workers.buffers import Buffers
-from heteps.workers.protocol import Protocol
+from heteps.workers.protocol import Protocol, Update
 
 TIMEOUT = 10.0
 WIDTH = 128  # the most examples that a pass may have
@@ -86,11 +86,11 @@ class Worker(Process):
         else:
             yield {"op": "leave", **self.identity}
 
-    def declare(self, initial=0.0, width=WIDTH, reference=8):
+    def declare(self, initial=0.0, width=WIDTH, reference=8, **terms):
         layout = Layout([Variable("counts", (SHARDS, width), "float32", 4, AddDelta())])
         self.buffers = Buffers(layout, allocate(Buffers.size(layout)))
         self.buffers.weights[0][:] = initial
-        yield from self.protocol.declare(self.buffers, reference, {})
+        yield from self.protocol.declare(self.buffers, reference, terms)
         return self.buffers.weights[0].copy()
 
     def epoch(self, examples, *, stop_after=None, break_after=None):
@@ -108,7 +108,7 @@ class Worker(Process):
             self.buffers.gradients[0][:, order[batch.start : batch.stop]] = 1
             self.pushes += 1
             self.batches.append(batch)
-            yield from self.protocol.push(1.0, batch, np.float64(size).tobytes())
+            yield from self.protocol.push(Update(1.0, size, metrics=np.float64(size).tobytes()), batch)
             current.stop = current.stop or done == stop_after
             if done == break_after:
                 return None
@@ -132,6 +132,8 @@ class Job:
         self.servers, self.workers = {}, []
         self.waits = set()  # all that parked requests were told
         self.duplicated = 0
+        self.stalest = 0.0  # of all the pushes that any shard has applied
+        self.latency = 0.002  # the mean
         self.on_death = lambda worker: None
         self._duplicates = duplicates
         self._events = []
@@ -171,9 +173,11 @@ class Job:
 
     def deliver(self, route, request):
         try:
-            return self.servers[route["server"]].holdings.handle(request._replace(header=wire(request.header)))
+            reply = self.servers[route["server"]].holdings.handle(request._replace(header=wire(request.header)))
         except HetepsError as error:
             return refusal(error)
+        self.stalest = max(self.stalest, reply.get("staleness", 0.0))
+        return reply
 
     def run(self):
         """Until the job is over and every process has ended. Returns its status."""
@@ -200,7 +204,7 @@ class Job:
             self._tickets.pop(ticket)(wire(reply))  # each ticket is answered once
 
     def _latency(self):
-        return self.random.expovariate(500)
+        return self.random.expovariate(1 / self.latency)
 
     def _maybe_duplicate(self, action, *arguments):
         if self.random.random() < self._duplicates:

@@ -9,8 +9,8 @@ SENDER = {"worker": "w-0", "incarnation": 1, "plan": 1, "shard": 0}
 
 def spec(*pieces, reference=64, lag=0.0, iterations=0):
     """Each piece is a rule and a number of float32 elements."""
-    common = {"shard": 0, "counts": True, "optimizers": 1, "reference": reference, "lag": lag}
-    return {**common, "iterations": iterations, "pieces": [[rule.to_wire(), 4 * size] for rule, size in pieces]}
+    common = {"shard": 0, "counts": True, "reference": reference, "lag": lag}
+    return {**common, "iterations": [iterations], "pieces": [[rule.to_wire(), 4 * size, 0] for rule, size in pieces]}
 
 
 def as_bytes(values):

@@ -65,7 +65,8 @@ def test_unequal_workers_apply_each_example_once_an_epoch(seed):
     assert {w["name"]: w["batch_size"] for w in status["workers"]} == {"a-0": 10, "b-0": 9, "c-0": 5}
     assert len({tuple(worker.seeds) for worker in job.workers}) == 1
     assert len(set(job.workers[0].seeds)) == 3
-    assert all(b.weight == b.stop - b.start for worker in job.workers for b in worker.batches)
+    assert job.workers[0].protocol.clocks == [[3 * EXAMPLES]] * SHARDS  # each push weighs its examples
+    assert not any(b.lone for worker in job.workers for b in worker.batches)
 
 
 def test_a_fast_worker_takes_more():
@@ -79,7 +80,8 @@ def test_a_lone_worker_gives_its_short_last_batch_a_full_step():
     job = Job(cluster(w={})).start_servers()
     worker = job.worker("w-0", train(20, epochs=1))
     status = assert_exactly_once(job, worker, 20)
-    assert [(b.start, b.stop, b.weight) for b in worker.batches] == [(0, 8, 8), (8, 16, 8), (16, 20, 8)]
+    assert [(b.start, b.stop) for b in worker.batches] == [(0, 8), (8, 16), (16, 20)]
+    assert worker.protocol.clocks == [[3 * 8]] * SHARDS
     assert status["workers"][0]["staleness_max"] == 0
 
 

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from heteps import optimizers
 from heteps.cluster import WorkerGroup
 from heteps.errors import HetepsError
-from heteps.optimizers import SGD, Adam, AdamW
+from heteps.optimizers.adam import Adam, AdamW
 from heteps.optimizers.batches import batch_sizes, expected_lag
 from heteps.optimizers.kernels import all_finite, copy_finite
+from heteps.optimizers.sgd import SGD
 from heteps.servers.shard import Shard
 from tests.unit.recording import BATCHES, GRADIENTS, LAG, RECORDING, REFERENCE, TURNS, WEIGHTS, record
 from tests.unit.shards import assign, pull, push, spec
@@ -86,7 +87,7 @@ def test_the_check_for_nan_agrees_with_numpy(values):
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("adma", {}, "Did you mean 'adam'"),
+        ("addam", {}, "Did you mean 'adam'"),
         ("Adam", {"beta1": 0.5}, "Did you mean 'beta_1'"),
         ("adam", {"beta_2": 1}, "below 1"),
         ("adamw", {"epsilon": 0}, "above 0"),

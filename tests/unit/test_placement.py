@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from heteps.errors import HetepsError
 from heteps.layout import ALIGNMENT, Layout, Variable
-from heteps.optimizers import SGD, Adam, AddDelta, Frozen
+from heteps.optimizers.adam import Adam
+from heteps.optimizers.plain import AddDelta, Frozen
+from heteps.optimizers.sgd import SGD
 from heteps.placement import Capacity, place
 
 GIB = 1 << 30

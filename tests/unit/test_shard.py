@@ -5,7 +5,8 @@ import pytest
 
 from heteps.errors import NotFinite, ProtocolError
 from heteps.message import Request, allocate
-from heteps.optimizers import Adam, AddDelta, Frozen
+from heteps.optimizers.adam import Adam
+from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.servers.holdings import Holdings
 from tests.unit.shards import SENDER, assign, pull, push, spec
 
@@ -44,7 +45,7 @@ def state(server):
 )
 def test_a_resent_push_changes_nothing_and_gets_the_true_weights(server, again):
     before = state(server)
-    assert server.handle(again) == {"clock": 64, "staleness": 0, "covered": 64}
+    assert server.handle(again) == {"clock": 64, "staleness": 0, "counted": 64}
     assert state(server) == before
     assert again.into[0].view(np.float32).tolist() == pull(server, 16).tolist()
 
@@ -56,8 +57,8 @@ def test_a_push_outside_a_pass_counts_once_for_each_worker_and_sequence_number(s
 
 
 def test_the_next_pass_takes_the_same_examples_again(server):
-    assert server.handle(step(0, number=2)) == {"clock": 128, "staleness": 1, "covered": 64}
-    assert settle(server, 2) == {"applied": [[(0, 64)]], "metrics": METRICS}
+    assert server.handle(step(0, number=2)) == {"clock": 128, "staleness": 1, "counted": 64}
+    assert settle(server, 2) == {"applied": [(0, 64)], "examples": 64, "counted": 64, "metrics": METRICS}
 
 
 REFUSED = {
@@ -69,7 +70,9 @@ REFUSED = {
     "short-gradient": step(64)._replace(buffers=[allocate(64), allocate(60)]),
     "short-reply": step(64)._replace(into=[allocate(64), allocate(60)]),
     "no-reply": step(64)._replace(into=[]),
-    "a-section-missing": push(ONES, start=64, **{"pass": 1}),
+    "a-section-missing": push(ONES, start=64, sections=[1], **{"pass": 1}),
+    "a-buffer-missing": push(ONES, start=64, sections=[0, 1], **{"pass": 1}),
+    "a-correction-missing": step(64, corrections=[(0, 0, 0)]),
     "a-section-twice": step(64, sections=[0, 0]),
     "a-frozen-section": step(64, sections=[0, 2]),
     "other-plan": step(64, plan=2),
@@ -102,20 +105,20 @@ def test_one_bad_number_refuses_the_whole_push_and_leaves_its_examples_open(serv
         server.handle(push(ONES, [*ONES[1:], bad], start=64, metrics=METRICS, **{"pass": 1}))
     assert state(server) == before
     assert server.statistics()["not_finite"] == 1
-    assert server.handle(step(64))["covered"] == 128
+    assert server.handle(step(64))["counted"] == 128
 
 
 def test_settle_fences_and_reports_in_one_operation(server):
     server.handle(step(100, examples=10))
     report = settle(server, fenced=[1])
-    assert report["applied"] == [[(0, 64), (100, 110)]]
+    assert report["applied"] == [(0, 64), (100, 110)]
     assert np.frombuffer(report["metrics"]).tolist() == [2, 4]
     with pytest.raises(ProtocolError, match="replaced"):
         server.handle(step(64, examples=36))
     with pytest.raises(ProtocolError, match="replaced"):
         assign(server, ONES)
     assert settle(server) == report
-    assert server.handle(step(64, examples=36, incarnation=2))["covered"] == 110
+    assert server.handle(step(64, examples=36, incarnation=2))["counted"] == 110
 
 
 def test_a_repeated_order_keeps_the_shards_and_a_new_plan_replaces_them(server):
@@ -130,4 +133,4 @@ def test_a_repeated_order_keeps_the_shards_and_a_new_plan_replaces_them(server):
 def test_a_shard_with_nothing_to_train_still_records_the_push():
     server = Holdings()
     server.obey({**PLACE, "shards": [spec((Adam(), 0), (Frozen(), 16))]})
-    assert server.handle(push([]))["covered"] == 64
+    assert server.handle(push([]))["counted"] == 64

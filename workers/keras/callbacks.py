@@ -44,11 +44,34 @@ class Callbacks:
             hook: [callback for callback in own if _overrides(callback, hook) or _overrides(callback, alias)]
             for hook, alias in _BATCH_HOOKS.items()
         }
+        self.checkpoints = [
+            callback
+            for callback in own
+            if isinstance(callback, keras.callbacks.ModelCheckpoint)
+            and callback.save_freq != "epoch"
+            and callback not in self.listening["on_train_batch_end"]
+        ]
+        self._checkpointed = -1
         draws = is_chief and params["verbose"] != 0 and not settings.text(settings.SUPERVISED)
         self._bar = keras.callbacks.ProgbarLogger() if draws else None
         extra = [_Pulse(beat), *([self._bar] if self._bar else [])]
         self.all = keras.callbacks.CallbackList([*own, *extra], add_history=True, model=model, **params)
         self._shown = 0.0
+
+    def call(self, hook: str, number: int, logs: dict[str, Any]) -> None:
+        for callback in self.listening[hook]:
+            getattr(callback, hook)(number, logs)
+
+    def checkpoint(self, number: int, logs: dict[str, Any]) -> None:
+        """ModelCheckpoint counts the job's batches by their numbers, and takes a repeated one for a new epoch."""
+        if number != self._checkpointed:
+            self._checkpointed = number
+            for callback in self.checkpoints:
+                callback.on_train_batch_end(number, logs)
+
+    def on_epoch_begin(self, epoch: int) -> None:
+        self._checkpointed = -1
+        self.all.on_epoch_begin(epoch)
 
     def due(self) -> bool:
         """Whether it is time to show progress again."""
@@ -59,13 +82,13 @@ class Callbacks:
         return True
 
     def show(self, step: int, logs: dict[str, Any]) -> None:
-        if self._bar and step + 1 < self._bar.target:  # the last step comes with the job's logs
+        if self._bar and step + 1 < (self._bar.target or step + 2):  # the last step comes with the job's logs
             self._bar.on_train_batch_end(step, logs)
 
 
 def _overrides(callback: Any, name: str) -> bool:
     hook = getattr(callback, name)
     function = getattr(hook, "__func__", hook)
-    # Keras's writers have batch hooks, but at one write an epoch these do nothing.
+    # Keras's writers have batch hooks, but these need no weights: they do nothing, or they are `checkpoints`.
     stock_writer = support.is_writer(callback) and getattr(function, "__module__", "").startswith("keras.")
     return function is not getattr(keras.callbacks.Callback, name) and not stock_writer

@@ -1,41 +1,109 @@
-"""Training data as arrays, from which any rows can be taken."""
+"""Which data `fit` was given, and which part of it each epoch covers."""
 
+import math
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import GeneratorType
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from heteps.errors import HetepsError, Unsupported
+from heteps.message import Header
+from heteps.workers.connection import Connection
 from heteps.workers.keras import private
+from heteps.workers.keras.sources import Arrays, ArraySource, Files, FileSource, IndexedSource, SequentialSource, Source
+from heteps.workers.passes import Batch, Pass
+
+_KERAS_BATCH_SIZE = 32
 
 
-def check_arrays(x: Any) -> None:
-    if x is None or not private.are_arrays(x):
-        kind = "tf.data.Dataset" if isinstance(x, tf.data.Dataset) else type(x).__name__
-        kind = "PyDataset" if isinstance(x, keras.utils.PyDataset) else kind
-        raise Unsupported(f"a {kind} as training data", "Give `fit` arrays, or a tuple or dict of arrays.")
+def source_of(
+    x: Any, y: Any, sample_weight: Any, class_weight: Any, batch_size: int | None, steps: int | None, shuffle: bool
+) -> Source:
+    if isinstance(x, tf.data.Dataset | keras.utils.PyDataset | GeneratorType | Files):
+        for name, value in (("y", y), ("sample_weight", sample_weight)):
+            if value is not None:
+                raise HetepsError(f"Leave out `{name}`: with a {type(x).__name__} it is part of the data.")
+    elif x is not None and private.are_arrays(x):
+        return ArraySource(
+            private.packed_arrays(x, y, sample_weight, class_weight),
+            lambda size: batch_size or (math.ceil(size / steps) if steps else _KERAS_BATCH_SIZE),
+            shuffle,
+        )
+    else:
+        raise Unsupported(f"a {type(x).__name__} as training data", "Give `fit` arrays, a PyDataset or a Dataset.")
+    if isinstance(x, Files):
+        if steps:
+            raise Unsupported("steps_per_epoch with distribute_files", "Leave it out: an epoch reads every file.")
+        return FileSource(x, batch_size or _KERAS_BATCH_SIZE, class_weight, shuffle)
+    if isinstance(x, keras.utils.PyDataset):
+        source: Source = IndexedSource(x, class_weight, shuffle)
+    else:
+        source = SequentialSource(x, class_weight)
+    if batch_size not in (None, source.reference):
+        raise HetepsError(f"batch_size={batch_size}, but the dataset's batches have {source.reference}. Leave it out.")
+    return source
 
 
-class ArrayFeed:
-    def __init__(self, x: Any, y: Any, sample_weight: Any, class_weight: Any) -> None:
-        self._nested = keras.tree.lists_to_tuples(private.packed_arrays(x, y, sample_weight, class_weight))
-        leaves = [leaf for leaf in keras.tree.flatten(self._nested) if leaf is not None]
-        if not all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves):
-            raise Unsupported("sparse or ragged training data", "Give `fit` dense arrays.")
-        self._arrays = [np.asarray(leaf) for leaf in leaves]
-        self.size = len(self._arrays[0])
-        if not self.size:
-            raise HetepsError("The training data has no examples.")
-        self.specs = [tf.TensorSpec((None, *first.shape[1:]), first.dtype) for first in self.take(np.arange(1))]
+def warn_of_orders(connection: Connection) -> None:
+    if connection.protocol.is_chief:
+        warnings.warn(
+            "heteps: the workers see the dataset in different orders, so an epoch repeats some examples and "
+            "misses others. Give its shuffle a seed, or call keras.utils.set_random_seed before making it.",
+            stacklevel=1,
+        )
 
-    def take(self, rows: NDArray[np.intp]) -> list[Any]:
-        """One tensor for each of `specs`."""
-        return [private.tensor(array[rows]) for array in self._arrays]
 
-    def nest(self, tensors: list[Any]) -> Any:
-        """Those tensors in the structure that `train_step` expects."""
-        rest = iter(tensors)
-        leaves = [None if leaf is None else next(rest) for leaf in keras.tree.flatten(self._nested)]
-        return keras.tree.pack_sequence_as(self._nested, leaves)
+class Feed:
+    """With `steps`, an epoch takes up where the last one stopped, and is cut short where the data ends."""
+
+    def __init__(self, connection: Connection, source: Source, steps: int | None) -> None:
+        self.source = source
+        self._connection, self._steps = connection, steps
+        self._offset = 0
+        self._compare_orders = connection.position["world_size"] > 1
+
+    @property
+    def steps(self) -> int | None:
+        """Reference batches an epoch, where that is known."""
+        length = None if self.source.unit else self.source.length
+        return self._steps or (length and math.ceil(length / self.source.reference))
+
+    @contextmanager
+    def epoch(self, terms: Header) -> Iterator[Pass]:
+        source = self.source
+        source.on_epoch("on_epoch_begin")
+        limits = [self._steps and self._steps * source.reference, source.length and source.length - self._offset]
+        size = min((limit for limit in limits if limit), default=None)
+        terms = {**terms, "examples": size, "nominal": source.nominal, "unit": source.unit}
+        order = source.fingerprint() if self._compare_orders and not self._offset else None
+        current = self._connection.run(self._connection.protocol.open_pass(terms, random.getrandbits(32), order))
+        if not current.same_order:
+            self._compare_orders = False
+            warn_of_orders(self._connection)
+        if not self._offset:
+            source.restart(current.seed)
+        yield current
+        assert current.settled
+        source.on_epoch("on_epoch_end")
+        ran_out = current.settled["ran_out"]
+        if self._steps and size and (ran_out or math.ceil(size / source.reference) < self._steps):
+            warnings.warn("Your input ran out of data, so this epoch was shorter than steps_per_epoch.", stacklevel=1)
+        self._offset += size or 0
+        if not self._steps or ran_out or self._offset == source.length:
+            self._offset = 0
+
+    def batches(self, current: Pass) -> Iterator[tuple[Batch, Arrays | None]]:
+        """This worker's batches. Positions that hold no example come with None, and must still be pushed."""
+        for batch in self._connection.batches(current):
+            arrays = self.source.take(*(self._offset + at for at in (batch.start, batch.stop, current.lease_end)))
+            if arrays is not None:
+                yield current.shortened(batch, self.source.taken), arrays if len(arrays[0]) else None
+            elif self.source.unit:
+                yield current.with_rest(batch), None
+            else:
+                current.end_at(batch.round[0] if batch.round else batch.start)

@@ -1,25 +1,26 @@
 """`fit`, with Keras's arguments, callbacks and History, across the job."""
 
-import math
+from contextlib import ExitStack
 from typing import Any
 
 import keras
 
 from heteps.errors import HetepsError, Unsupported
+from heteps.message import Header
 from heteps.workers.client import whole
 from heteps.workers.connection import Connection
 from heteps.workers.keras import logs, private, support
 from heteps.workers.keras.callbacks import Callbacks, listed
-from heteps.workers.keras.feed import ArrayFeed, check_arrays
+from heteps.workers.keras.datasets import undistributed
+from heteps.workers.keras.feed import Feed, source_of
+from heteps.workers.keras.sources import Files
 from heteps.workers.keras.training import Training
-from heteps.workers.keras.variables import rule_of
-
-_KERAS_BATCH_SIZE = 32
 
 
 def fit(
     strategy: Any,
     connection: Connection,
+    mode: Header,
     model: Any,
     /,
     x: Any = None,
@@ -40,64 +41,85 @@ def fit(
     validation_freq: int | list[int] = 1,
 ) -> Any:
     given = listed(callbacks)
-    support.check_compiled(model)
+    support.check_compiled(model, mode["mode"])
     support.check_callbacks(given)
     support.check_built(model)
-    rule_of(model.optimizer)
-    check_arrays(x)
-    if steps_per_epoch is not None or keras.config.max_steps_per_epoch():
-        raise Unsupported("steps_per_epoch", "Leave it out: an epoch is one pass over the arrays.")
     if shuffle == "batch":
         raise Unsupported('shuffle="batch"', "Use True or False.")
-    reference = whole("batch_size", _KERAS_BATCH_SIZE if batch_size is None else batch_size)
+    x, validation_data = undistributed(x), undistributed(validation_data)
+    if isinstance(x, Files) and mode["mode"] != "async":
+        raise Unsupported(f'distribute_files in mode="{mode["mode"]}"', "Give `fit` one Dataset of all the files.")
+    if steps_per_epoch is not None:
+        steps_per_epoch = whole("steps_per_epoch", steps_per_epoch)
+    if keras.config.max_steps_per_epoch():
+        raise Unsupported("keras.config.max_steps_per_epoch", "Give `fit` steps_per_epoch.")
+    batch_size = None if batch_size is None else whole("batch_size", batch_size)
     epochs = min(whole("epochs", epochs, 0), keras.config.max_epochs() or epochs)
     numbers = range(whole("initial_epoch", initial_epoch, 0), epochs)
     validated = _validated_epochs(validation_freq, epochs)
     if validation_split and validation_data is None:
         (x, y, sample_weight), validation_data = private.split_for_validation((x, y, sample_weight), validation_split)
-    validation = None if validation_data is None else keras.utils.unpack_x_y_sample_weight(validation_data)
+    if isinstance(validation_data, Files):
+        raise Unsupported("distribute_files as validation_data", "Give it a Dataset of those files.")
 
-    feed = ArrayFeed(x, y, sample_weight, class_weight)
-    same = {
-        "examples": feed.size,
-        "shapes": [spec.shape.as_list()[1:] for spec in feed.specs],
-        "epochs": numbers.stop,
-        "first_epoch": numbers.start,
-    }
-    training = Training(strategy, connection, model, feed, reference, same)
+    def validate(hooks: Callbacks) -> dict[str, Any]:
+        val_x, val_y, val_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
+        results = model.evaluate(
+            val_x,
+            val_y,
+            sample_weight=val_weight,
+            batch_size=validation_batch_size or batch_size,
+            steps=validation_steps,
+            callbacks=hooks.all,
+            return_dict=True,
+        )
+        return {f"val_{name}": value for name, value in logs.plain(results).items()}
 
     def beat() -> None:
         connection.statistics["activity"] += 1
 
-    steps = math.ceil(feed.size / reference)
-    hooks = Callbacks(given, model, strategy.is_chief, beat, verbose=verbose, epochs=epochs, steps=steps)
-    model.stop_training = False
-    hooks.all.on_train_begin()
-    epoch_logs = None
-    for epoch in numbers:
-        model.reset_metrics()
-        hooks.all.on_epoch_begin(epoch)
-        training.synchronize()
-        found = training.epoch({"epoch": epoch, "epochs": numbers.stop, "shuffle": bool(shuffle)}, hooks)
-        if validation and strategy.is_chief and epoch + 1 in validated:
-            results = model.evaluate(
-                *validation[:2],
-                sample_weight=validation[2],
-                batch_size=validation_batch_size or batch_size,
-                steps=validation_steps,
-                callbacks=hooks.all,
-                return_dict=True,
-            )
-            found |= {f"val_{name}": value for name, value in logs.plain(results).items()}
-        if given:  # one of them may save the model
-            training.fetch_slots()
-        epoch_logs = logs.for_callbacks(connection.run(connection.protocol.share({"logs": found}))["logs"])
-        hooks.all.on_epoch_end(epoch, epoch_logs)
-        training.synchronize()
-        if model.stop_training:
-            break
-    training.fetch_slots()
-    hooks.all.on_train_end(epoch_logs)
+    source = source_of(x, y, sample_weight, class_weight, batch_size, steps_per_epoch, bool(shuffle))
+    feed = Feed(connection, source, steps_per_epoch)
+    same = {
+        **mode,
+        "batches": source.cut,
+        "files": len(x.paths) if isinstance(x, Files) else None,
+        "examples": source.length,
+        "shapes": None if source.nominal else [list(array.shape[1:]) for array in source.sample],
+        "epochs": numbers.stop,
+        "first_epoch": numbers.start,
+    }
+    training = Training(strategy, connection, model, feed, same)
+    hooks = Callbacks(given, model, strategy.is_chief, beat, verbose=verbose, epochs=epochs, steps=feed.steps)
+    model.stop_training, epoch_logs = False, None
+    with ExitStack() as stack:
+        for checkpoint in hooks.checkpoints:
+            stack.enter_context(private.saving_within(checkpoint, training.whole_state))
+        hooks.all.on_train_begin()
+        for epoch in numbers:
+            model.reset_metrics()
+            hooks.on_epoch_begin(epoch)
+            training.synchronize()
+            if given:
+                training.check_optimizer()
+            found = training.epoch({"epoch": epoch, "epochs": numbers.stop, "shuffle": bool(shuffle)}, hooks)
+            if given:  # one of them may save the model
+                training.replica.fetch_slots()
+            validating = validation_data is not None and epoch + 1 in validated
+            if validating and strategy.is_chief:
+                found |= validate(hooks)
+            epoch_logs = logs.for_callbacks(connection.run(connection.protocol.share({"logs": found}))["logs"])
+            if validating and not strategy.is_chief:
+                hooks.all.on_test_begin()
+                hooks.all.on_test_end({name[4:]: v for name, v in epoch_logs.items() if name.startswith("val_")})
+            hooks.all.on_epoch_end(epoch, epoch_logs)
+            training.synchronize()
+            if model.stop_training:
+                break
+        if not (given and numbers):
+            training.replica.fetch_slots()
+        training.finalize()
+        hooks.all.on_train_end(epoch_logs)
     training.synchronize()
     return model.history
 

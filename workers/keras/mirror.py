@@ -1,6 +1,6 @@
-"""Keeps a model's variables and the worker's flat buffers in step."""
+"""Keeps tf.Variables and the worker's flat buffers in step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,27 +8,26 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from heteps.message import Buffer
 from heteps.optimizers.plain import AddDelta
 from heteps.workers.buffers import Buffers
 from heteps.workers.keras import private
+from heteps.workers.keras.variables import Shared
 
 
 class Mirror:
-    """During a pass, a variable on the CPU lives in the buffer itself, so a reply needs no copy.
+    """While attached, a variable on the CPU lives in the buffer itself, so a reply needs no copy.
 
     Other variables, such as those on a GPU and those that the step writes, are copied to after each reply.
     """
 
-    def __init__(self, model: Any, buffers: Buffers, only_read: Collection[int]) -> None:
-        self._model = model
-        self._weights = list(model.weights)
-        self._variables = [weight.value for weight in self._weights]
+    def __init__(self, shared: Sequence[Shared], buffers: Buffers) -> None:
+        self._variables = [each.variable for each in shared]
+        self._constraints = {index: each.constraint for index, each in enumerate(shared) if each.constraint}
         self._buffers = buffers
-        self._only_read = only_read
         self._aliased: set[int] = set()
         self._copied: list[int] = []
-        rules = [variable.rule for variable in buffers.layout.variables]
-        self._deltas = [index for index, rule in enumerate(rules) if isinstance(rule, AddDelta)]
+        self.untrained = [index for index, each in enumerate(shared) if isinstance(each.described.rule, AddDelta)]
 
     def capture(self) -> bool:
         """Variables to buffer. Returns whether that changed anything."""
@@ -37,15 +36,16 @@ class Mirror:
             self._buffers.weights[index][...] = self._read(index)
         return bool(changed)
 
-    def load(self) -> None:
+    def load(self, indices: Collection[int] | None = None) -> None:
         """Buffer to variables, which then own their memory."""
-        for index in range(len(self._variables)):
-            self._copy(index)
+        for index in range(len(self._variables)) if indices is None else indices:
+            # TensorFlow may adopt the array that it is given, so give it a copy.
+            self._variables[index].assign(self._buffers.weights[index].copy(), read_value=False)
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, only_read: Collection[int]) -> Iterator[None]:
         pushed = self._buffers.gradients.keys()
-        self._aliased = {index for index in pushed if index in self._only_read and self._alias(index)}
+        self._aliased = {index for index in pushed if index in only_read and self._alias(index)}
         self._copied = [index for index in pushed if index not in self._aliased]
         try:
             yield
@@ -55,26 +55,27 @@ class Mirror:
 
     def refresh(self) -> None:
         """After a reply, while attached."""
-        for index in self._copied:
-            self._copy(index)
+        self.load(self._copied)
+
+    def constrain(self) -> list[tuple[int, Buffer]]:
+        """Apply the variables' constraints, and return what that has added to them."""
+        for index, constraint in self._constraints.items():
+            self._variables[index].assign(constraint(self._variables[index].read_value()))
+        return self.corrections({index: self._read(index) for index in self._constraints})
+
+    def corrections(self, values: dict[int, NDArray[np.float32]]) -> list[tuple[int, Buffer]]:
+        """How these values of trained variables differ from the buffer, where they do."""
+        differences = ((index, np.ravel(value - self._buffers.weights[index])) for index, value in values.items())
+        return [(index, difference.view(np.uint8)) for index, difference in differences if difference.any()]
 
     def first_changed(self) -> str | None:
-        """The path of a weight that no longer holds what the buffer does."""
-        return next((weight.path for index, weight in enumerate(self._weights) if not self._same(index)), None)
+        """The name of a variable, other than a constrained one, that no longer holds what the buffer does."""
+        changed = (i for i in range(len(self._variables)) if i not in self._constraints and not self._same(i))
+        return next((self._buffers.layout.variables[index].name for index in changed), None)
 
-    def deltas(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """What the step has added to each variable that it assigns."""
-        for index in self._deltas:
-            yield index, np.asarray(self._read(index) - self._buffers.weights[index])
-
-    def slot_rows(self) -> dict[int, list[tuple[Any, NDArray[np.float32]]]]:
-        """For each row of state that Keras also keeps: its variables, each with its part of the gradient buffer."""
-        rows: dict[int, list[tuple[Any, NDArray[np.float32]]]] = {}
-        for index, variable in enumerate(self._buffers.layout.variables):
-            for row, name in enumerate(variable.rule.slots, 1):
-                if (slot := private.slot(self._model.optimizer, self._weights[index], name)) is not None:
-                    rows.setdefault(row, []).append((slot, self._buffers.gradients[index]))
-        return rows
+    def deltas(self) -> list[tuple[int, NDArray[np.float32]]]:
+        """What has been added to each variable that no optimizer trains."""
+        return [(index, np.asarray(self._read(index) - self._buffers.weights[index])) for index in self.untrained]
 
     def _read(self, index: int) -> NDArray[Any]:
         return np.asarray(private.view(self._variables[index].read_value()))
@@ -84,10 +85,6 @@ class Mirror:
         if index in self._aliased:
             return value.ctypes.data == held.ctypes.data
         return np.array_equal(value.reshape(-1).view(np.uint8), held.reshape(-1).view(np.uint8))
-
-    def _copy(self, index: int) -> None:
-        # TensorFlow may adopt the array that it is given, so give it a copy.
-        self._variables[index].assign(self._buffers.weights[index].copy(), read_value=False)
 
     def _alias(self, index: int) -> bool:
         variable, held = self._variables[index], self._buffers.weights[index]

@@ -1,23 +1,20 @@
 """Every use of a private name of TensorFlow or Keras. A test names the one that has moved."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils
 from numpy.typing import NDArray
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import auto_control_deps_utils, ops
+from tensorflow.python.ops import control_flow_util
 
 from heteps.errors import Unsupported
-
-_SLOTS = {
-    "momentum": ("momentums", "_momentums"),
-    "velocity": ("_velocities",),
-    "velocity_hat": ("_velocity_hats",),
-}
 
 
 class Update(NamedTuple):
@@ -28,16 +25,22 @@ class Update(NamedTuple):
     rate: Any
 
 
+class CustomLoop(Protocol):
+    def track(self, variable: Any) -> None: ...
+    def step(self, function: Callable[[], Any]) -> Any: ...
+    def take(self, update: Update) -> None: ...
+
+
 class _Replica(tf.distribute.ReplicaContext):  # type: ignore[misc]
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return value
 
     def merge_call(self, merge_fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
-        """A stock optimizer hands over its update here. The servers make it, and the decay, in its place."""
-        updates, name = self.strategy.extended.updates, getattr(merge_fn, "__name__", "")
-        if updates is not None and name == "_distributed_tf_update_step":
-            return updates.append(Update(merge_fn.__self__, *args))  # type: ignore[attr-defined]
-        if updates is not None and name == "distributed_apply_weight_decay":
+        """A stock optimizer hands over its update here. The servers make it, with the decay and the average."""
+        name, take = getattr(merge_fn, "__name__", ""), self.strategy.extended.take
+        if take and name == "_distributed_tf_update_step":
+            return take(Update(merge_fn.__self__, *args))  # type: ignore[attr-defined]
+        if take and name in ("distributed_apply_weight_decay", "_distributed_maybe_overwrite"):
             return None
         return super().merge_call(merge_fn, args, kwargs)
 
@@ -45,43 +48,48 @@ class _Replica(tf.distribute.ReplicaContext):  # type: ignore[misc]
 class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
     """To TensorFlow each worker is one replica, with ordinary variables."""
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: Any, loop: CustomLoop) -> None:
         super().__init__(strategy)
-        self.updates: list[Update] | None = None
+        self.take: Callable[[Update], None] | None = loop.take
+        self.alone = False  # inside `fit`, `evaluate` or `predict`, so that this is no custom loop
+        self._loop = loop
 
     @contextmanager
-    def taking_updates(self) -> Iterator[list[Update]]:
-        self.updates = []
+    def taking_updates(self, take: Callable[[Update], None] | None) -> Iterator[None]:
+        before = self.take, self.alone
+        self.take, self.alone = take, True
         try:
-            yield self.updates
+            yield
         finally:
-            self.updates = None
+            self.take, self.alone = before
 
     def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         # Every optimizer step that was not taken above ends here, and would change this worker's copy alone.
-        raise Unsupported(
-            "applying an optimizer outside `fit`, as a custom training loop does",
-            "Move the step into the model's `train_step`, and call `model.fit`.",
-        )
-
-    def _distribute_datasets_from_function(self, dataset_fn: Any, options: Any) -> Any:
-        raise Unsupported("distribute_datasets_from_function", "Give arrays to `model.fit`.")
-
-    def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> Any:
-        return dataset  # for `evaluate` and `predict`, which each worker runs whole
+        if getattr(getattr(fn, "__wrapped__", fn), "__name__", "") in ("apply_grad_to_update_var", "weight_decay_fn"):
+            raise Unsupported("applying an optimizer outside `strategy.run`", "Pass the step to `strategy.run`.")
+        result = fn(var, *args, **kwargs)
+        return result if group else tf.nest.map_structure(self._local_results, result)
 
     def _experimental_distribute_values_from_function(self, value_fn: Any) -> Any:
         return value_fn(tf.distribute.experimental.ValueContext())
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
-        return next_creator(**kwargs)
+        variable = next_creator(**kwargs)
+        self._loop.track(variable)
+        return variable
 
     def colocate_vars_with(self, colocate_with_variable: Any) -> AbstractContextManager[None]:
         return nullcontext()
 
     def call_for_each_replica(self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
-        with _Replica(self._container_strategy(), replica_id_in_sync_group=0):
-            return fn(*args, **(kwargs or {}))
+        def call() -> Any:
+            with _Replica(self._container_strategy(), replica_id_in_sync_group=0):
+                return fn(*args, **(kwargs or {}))
+
+        if self.alone:
+            return call()
+        with self.taking_updates(self.take):  # loss scaling comes here again from within the step
+            return self._loop.step(call)
 
     def _use_merge_call(self) -> bool:
         return True
@@ -120,6 +128,15 @@ def strategy_of(model: Any) -> Any:
     return model._distribute_strategy
 
 
+def strategy_of_optimizer(optimizer: Any) -> Any:
+    return getattr(optimizer, "_distribution_strategy", None)
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """Those given to `compile`, once they are built."""
+    return list(model._compile_metrics.metrics) if model._compile_metrics else []
+
+
 def adopt(optimizer: Any, strategy: Any) -> None:
     """Let an optimizer that was made outside the scope work inside it."""
     optimizer._distribution_strategy = strategy
@@ -129,16 +146,72 @@ def set_iterations(optimizer: Any, count: Any) -> None:
     optimizer._iterations.assign(count)
 
 
+def raw_iterations(optimizer: Any) -> Any:
+    """Steps, where `optimizer.iterations` under accumulation counts only those that update."""
+    return optimizer._iterations.value.read_value()
+
+
+def inner(optimizer: Any) -> Any:
+    """The optimizer that makes the updates, inside a stock loss-scaling one."""
+    return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
+
+
+def is_loss_scale(variable: Any) -> bool:
+    return "dynamic_scale" in variable.name
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def dense(gradient: Any, variable: Any) -> Any:
+    """Rows of a sparse gradient that repeat are summed."""
+    gradient = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+    static = gradient.shape.is_fully_defined() and gradient.shape == variable.shape
+    return gradient if static else tf.broadcast_to(gradient, variable.shape)
+
+
+def local_variable(shape: Any) -> Any:
+    """One that a custom loop does not take for shared state."""
+    return tf.Variable(tf.zeros(shape), trainable=False, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
+
+
+@contextmanager
+def saving_within(checkpoint: Any, state: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Have a ModelCheckpoint enter `state` whenever it saves."""
+    save = checkpoint._save_model
+
+    def save_within(*args: Any, **kwargs: Any) -> None:
+        with state():
+            save(*args, **kwargs)
+
+    checkpoint._save_model = save_within
+    try:
+        yield
+    finally:
+        del checkpoint._save_model
+
+
 def decays(optimizer: Any, variable: Any) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 
 
-def slot(optimizer: Any, variable: Any, name: str) -> Any:
-    """The Keras variable that holds a slot, or None for a slot that only heteps has."""
-    for attribute in _SLOTS.get(name, ()):
-        if hasattr(optimizer, attribute):
-            return getattr(optimizer, attribute)[optimizer._get_variable_index(variable)]
-    return None
+def slots(optimizer: Any, name: str) -> dict[int, Any]:
+    """The Keras variables of one slot, by the id of the weight that each belongs to. Paths may repeat."""
+    by_name = defaultdict(list)
+    for variable in reversed(optimizer.variables):
+        by_name[variable.name].append(variable)
+    found = {}
+    for weight in optimizer._trainable_variables:
+        path = weight.path if hasattr(weight, "path") else weight.name.replace(":", "_")
+        if candidates := by_name[f"{path.replace('/', '_')}_{name}"]:
+            found[id(plain(weight))] = candidates.pop()
+    return found
+
+
+def plain(variable: Any) -> Any:
+    """The tf.Variable inside a Keras variable."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 def layers(model: Any) -> list[Any]:
@@ -161,6 +234,18 @@ def packed_arrays(x: Any, y: Any, sample_weight: Any, class_weight: Any) -> Any:
     return array_slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
 
 
+def standard_batch(batch: Any, class_weight: Any) -> Any:
+    """A dataset's batch as `train_step` expects it."""
+    if not all(leaf is None or tf.is_tensor(leaf) for leaf in keras.tree.flatten(batch)):
+        batch = array_slicing.convert_to_sliceable(batch, target_backend="tensorflow")
+    if class_weight is None:
+        return batch
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    if sample_weight is not None or y is None or keras.tree.is_nested(y):
+        raise Unsupported("class_weight on data with sample weights, or without exactly one target", "Leave it out.")
+    return x, y, data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
+
+
 def split_for_validation(arrays: Any, fraction: float) -> Any:
     return array_slicing.train_validation_split(arrays, validation_split=fraction)
 
@@ -171,6 +256,10 @@ def written_handles(function: Any) -> set[int]:
     read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph))
     written = {id(tensor) for index, tensor in enumerate(graph.inputs) if index not in read_only}
     return {id(handle) for handle, inside in graph.captures if id(inside) in written}
+
+
+def in_xla() -> bool:
+    return not tf.executing_eagerly() and bool(control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph()))
 
 
 def flat_caller(function: Any) -> Callable[[list[Any]], Any]:

@@ -6,7 +6,8 @@ import keras
 
 from heteps.errors import HetepsError
 from heteps.layout import Variable
-from heteps.workers.keras.variables import describe
+from heteps.workers.keras import private
+from heteps.workers.keras.variables import of_model
 
 
 def variables_in(path: Path) -> tuple[list[Variable], bool]:
@@ -18,9 +19,9 @@ def variables_in(path: Path) -> tuple[list[Variable], bool]:
     if not model.trainable_weights:
         raise HetepsError(f"The model in {path} has no trainable weights. Build it before saving it.")
     own = getattr(model, "optimizer", None)
-    optimizer = own or keras.optimizers.Adam()
+    optimizer = private.inner(own) if own else keras.optimizers.Adam()
     if optimizer.weight_decay and not optimizer.built:  # only then does it know its exclusions
         optimizer.build(model.trainable_weights)
     trainable = {id(weight) for weight in model.trainable_weights}
     trained = {index for index, weight in enumerate(model.weights) if id(weight) in trainable}
-    return describe(model, optimizer, trained), own is not None
+    return [each.described for each in of_model(model, optimizer, trained)], own is not None

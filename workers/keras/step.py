@@ -1,38 +1,88 @@
-"""The model's own `train_step`, traced into a function that returns the update and does not make it."""
+"""The model's own `train_step`, as a function that returns the update and does not make it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from heteps.errors import Unsupported
 from heteps.workers.keras import private
-from heteps.workers.keras.feed import ArrayFeed
+from heteps.workers.keras.sources import Arrays, Source
+
+_MOST_STATIC_TRACES = 6
 
 
 class Outcome(NamedTuple):
     gradients: list[NDArray[np.float32]]  # one for each of `Step.trained`
-    rate: float
+    rate: float | None  # None if the step made no update, as under accumulation or after an overflow
+    counts: bool  # it added to `optimizer.iterations`
     metrics: NDArray[np.float64]  # this worker's metric variables, end to end
     logs: dict[str, Any]  # tensors
 
 
 class Step:
-    """The exchange comes after the function, never inside it, where it would race with reads of the weights."""
+    """The exchange comes after the function, never inside it, where it would race with reads of the weights.
 
-    def __init__(self, strategy: Any, model: Any, feed: ArrayFeed, size: int) -> None:
-        self._strategy, self._model, self._feed = strategy, model, feed
+    Making one builds whatever of the model, its metrics and its optimizer is not built yet.
+    """
+
+    def __init__(self, strategy: Any, model: Any, source: Source) -> None:
+        self._strategy, self._model, self._source = strategy, model, source
+        self.optimizer = private.inner(model.optimizer)
         self.trained: list[int] = []  # positions in `model.weights`
+        self.written: set[int] = set()  # those that the step may assign
+        self.only_read: set[int] = set()
         self._log_names: list[str] = []
-        self._calls: dict[int | None, Callable[[list[Any]], Any]] = {}
-        self._iteration_type = model.optimizer.iterations.dtype
-        self._traced = tf.function(self._trace, autograph=False, jit_compile=bool(model.jit_compile))
-        private.adopt(model.optimizer, strategy)
-        function = self._specialize(size)
+        self._calls: dict[object, Callable[[list[Any]], Any]] = {}
+        self._carriers: dict[object, Any] = {}
+        self._iteration_type = self.optimizer.iterations.dtype
+        self._iteration_type = getattr(self._iteration_type, "name", self._iteration_type)
+        for optimizer in (model.optimizer, self.optimizer):
+            private.adopt(optimizer, strategy)
+        if model.run_eagerly:
+            self._rehearse()
+        else:
+            self._traced = tf.function(self._run, autograph=False, jit_compile=bool(model.jit_compile))
+            self._inspect(self._specialize(tuple(array.shape for array in source.sample)))
 
-        handles = [id(weight.value.handle) for weight in model.weights]
+    def __call__(self, iteration: int, arrays: Arrays, *, usual: bool) -> Outcome:
+        inputs = [private.tensor(array) for array in (np.array(iteration, self._iteration_type), *arrays)]
+        numbers, *rest = self._run(*inputs) if self._model.run_eagerly else self._function(arrays, usual)(inputs)
+        values, count = private.view(numbers), len(self.trained)
+        updated, rate, counted = values[:3].tolist()
+        gradients = [private.view(gradient) for gradient in rest[:count]]
+        logs = dict(zip(self._log_names, rest[count:], strict=True))
+        return Outcome(gradients, rate if updated else None, bool(counted), values[3:], logs)
+
+    def _function(self, arrays: Arrays, usual: bool) -> Callable[[list[Any]], Any]:
+        """The first few `usual` batches have static shapes, as in Keras. Others share a trace, so few are made."""
+        shapes: tuple[tuple[int | None, ...], ...] = tuple(array.shape for array in arrays)
+        if shapes not in self._calls:
+            relaxed = tuple(
+                (
+                    None,
+                    *(size if size == first else None for size, first in zip(shape[1:], sample.shape[1:], strict=True)),
+                )
+                for shape, sample in zip(shapes, self._source.sample, strict=True)
+            )
+            if not usual or len(self._calls) >= _MOST_STATIC_TRACES or any(None in shape[1:] for shape in relaxed):
+                shapes = relaxed
+            if shapes not in self._calls:
+                self._specialize(shapes)
+        return self._calls[shapes]
+
+    def _specialize(self, shapes: tuple[tuple[int | None, ...], ...]) -> Any:
+        types = [private.tensor(array[:1]).dtype for array in self._source.sample]
+        specs = map(tf.TensorSpec, ((), *shapes), (self._iteration_type, *types))
+        function = self._traced.get_concrete_function(*specs)
+        self._calls[shapes] = private.flat_caller(function)
+        return function
+
+    def _inspect(self, function: Any) -> None:
+        handles = [id(weight.value.handle) for weight in self._model.weights]
         written = private.written_handles(function)
         # Any use but a plain read, such as a gather, may move a variable into memory of its own.
         touched = {
@@ -43,58 +93,76 @@ class Step:
         self.written = {index for index, handle in enumerate(handles) if handle in written}
         self.only_read = {index for index, handle in enumerate(handles) if handle not in touched}
 
-    def __call__(self, iteration: int, rows: NDArray[np.intp], *, usual: bool) -> Outcome:
-        """A batch of the `usual` size has a static shape, as in Keras. All others share one trace."""
-        size = len(rows) if usual or len(rows) in self._calls else None
-        if size not in self._calls:
-            self._specialize(size)
-        inputs = [private.tensor(np.array(iteration, self._iteration_type)), *self._feed.take(rows)]
-        numbers, *rest = self._calls[size](inputs)
-        values, count = private.view(numbers), len(self.trained)
-        gradients = [private.view(gradient) for gradient in rest[:count]]
-        return Outcome(gradients, float(values[0]), values[1:], dict(zip(self._log_names, rest[count:], strict=True)))
+    def _rehearse(self) -> None:
+        """An eager step has no graph to look at. It is run once on a sample, and what it changed is put back."""
+        model, inputs = self._model, [private.tensor(array) for array in self._source.sample]
+        if not model.built and type(model).call is not keras.Model.call:
+            with self._strategy.scope():
+                model(keras.utils.unpack_x_y_sample_weight(self._source.nest(inputs))[0])
+        if model.trainable_weights and not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+        before = {id(variable): variable.numpy() for variable in (*model.variables, *model.optimizer.variables)}
+        self._run(tf.zeros((), self._iteration_type), *inputs)
+        trainable = {id(weight) for weight in model.trainable_weights}
+        self.trained = [index for index, weight in enumerate(model.weights) if id(weight) in trainable]
+        for index, weight in enumerate(model.weights):
+            if id(weight) in before and not np.array_equal(before[id(weight)], weight.numpy()):
+                self.written.add(index)
+        for variable in (*model.variables, *model.optimizer.variables):
+            if id(variable) in before:
+                variable.assign(before[id(variable)])
 
-    def _specialize(self, size: int | None) -> Any:
-        specs = [tf.TensorSpec((size, *spec.shape[1:]), spec.dtype) for spec in self._feed.specs]
-        function = self._traced.get_concrete_function(tf.TensorSpec((), self._iteration_type), *specs)
-        self._calls[size] = private.flat_caller(function)
-        return function
+    def _run(self, iteration: Any, *batch: Any) -> list[Any]:
+        model, graph = self._model, None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        updates: list[tuple[Any, dict[object, Callable[[], Any]]]] = []
 
-    def _trace(self, iteration: Any, *batch: Any) -> list[Any]:
-        model = self._model
-        private.set_iterations(model.optimizer, iteration)
-        with self._strategy.extended.taking_updates() as updates:
-            logs = self._strategy.run(model.train_step, args=(self._feed.nest(list(batch)),))
-        if len(updates) != 1 or updates[0].optimizer is not model.optimizer:
+        def take(update: private.Update) -> None:
+            values = {"updated": tf.constant(1.0), "rate": tf.cast(update.rate, tf.float32)} | self._dense(update)
+            updates.append((update.optimizer, {key: self._carry(key, value, graph) for key, value in values.items()}))
+
+        private.set_iterations(self.optimizer, iteration)
+        with self._strategy.extended.taking_updates(take):
+            logs = _flatten(self._strategy.run(model.train_step, args=(self._source.nest(batch),)) or {})
+        if len(updates) > 1 or (graph and not updates) or any(used is not self.optimizer for used, _ in updates):
             raise Unsupported(
                 f"a train_step that applies {len(updates)} optimizer update(s)",
-                "Apply the optimizer given to `compile`, once, to at least one trainable weight.",
+                "Apply the optimizer given to `compile`, once. For several optimizers, write a custom loop.",
             )
-        gradients = self._by_position(updates[0])
-        self.trained = list(gradients)
-        flat_logs = _flatten(logs or {})
-        self._log_names = list(flat_logs)
-        numbers = [tf.cast(updates[0].rate, tf.float32), *model.metrics_variables]
+        values = {key: read() for _, carried in updates for key, read in carried.items()}
+        if "updated" in self._carriers:
+            self._carriers["updated"].assign(0.0)
+        if graph:
+            self.trained = [key for key in values if isinstance(key, int)]
+        gradients = [values[i] if i in values else tf.zeros(model.weights[i].shape) for i in self.trained]
+        self._log_names = list(logs)
+        counted = private.raw_iterations(self.optimizer) - iteration
+        numbers = [values.get("updated", 0), values.get("rate", 0), counted, *model.metrics_variables]
         packed = tf.concat([tf.reshape(tf.cast(number, tf.float64), [-1]) for number in numbers], 0)
-        return [packed, *gradients.values(), *map(tf.convert_to_tensor, flat_logs.values())]
+        return [packed, *gradients, *map(tf.convert_to_tensor, logs.values())]
 
-    def _by_position(self, update: private.Update) -> dict[int, Any]:
+    def _dense(self, update: private.Update) -> dict[Any, Any]:
         positions = {id(weight.value): index for index, weight in enumerate(self._model.weights)}
         gradients = {}
         for gradient, variable in update.pairs:
             if id(variable) not in positions:
                 raise Unsupported(
-                    f"training {variable.name}, which is no weight of the model",
-                    "Create it with `add_weight`.",
+                    f"training {variable.name}, which is no weight of the model", "Create it with `add_weight`."
                 )
-            dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
-            if dense.graph is not tf.compat.v1.get_default_graph() or positions[id(variable)] in gradients:
-                raise Unsupported(
-                    f"a train_step that updates {variable.name} twice, or in a condition or a nested tf.function",
-                    "Apply the optimizer once, in the body of an undecorated `train_step`.",
-                )
-            gradients[positions[id(variable)]] = tf.broadcast_to(dense, variable.shape)
+            if positions[id(variable)] in gradients:
+                raise Unsupported(f"two gradients for {variable.name} in one update", "Add them first.")
+            gradients[positions[id(variable)]] = private.dense(gradient, variable)
         return gradients
+
+    def _carry(self, key: object, value: Any, graph: Any) -> Callable[[], Any]:
+        """A way to read `value` in the step's own graph. From a condition or a nested function it takes a variable."""
+        if graph is None or tf.compat.v1.get_default_graph() is graph:
+            return lambda: value
+        if key not in self._carriers:
+            with tf.init_scope():
+                self._carriers[key] = private.local_variable(value.shape)
+        self._carriers[key].assign(value)
+        read: Callable[[], Any] = self._carriers[key].read_value
+        return read
 
 
 def _flatten(logs: dict[str, Any]) -> dict[str, Any]:

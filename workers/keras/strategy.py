@@ -1,25 +1,33 @@
 """The strategy, and the one hook that routes `model.fit` to it."""
 
 import functools
-from collections.abc import Callable
+import os
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from heteps.errors import HetepsError, Unsupported
+from heteps.message import Header
 from heteps.workers.client import NumpyClient, Position
 from heteps.workers.keras import private
+from heteps.workers.keras.datasets import Datasets, undistributed
 from heteps.workers.keras.fit import fit
+from heteps.workers.keras.loop import Loop
+from heteps.workers.keras.sources import Files
 
 
 class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
-    def __init__(self, connect: Callable[[], NumpyClient]) -> None:
+    def __init__(self, connect: Callable[[], NumpyClient], mode: Header) -> None:
         if keras.backend.backend() != "tensorflow":
             raise Unsupported(f"the Keras backend '{keras.backend.backend()}'", "Set KERAS_BACKEND=tensorflow.")
-        super().__init__(private.Extended(self))
-        self._connection = connect()._connection
-        _route_fit()
+        self._connection, self._mode = connect()._connection, mode
+        loop = Loop(self._connection, mode)
+        self._datasets = Datasets(self._connection, loop)
+        super().__init__(private.Extended(self, loop))
+        _route_keras(self.world_size)
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """What `model.fit` runs for a model made in the scope. It has the same arguments and result."""
@@ -28,21 +36,74 @@ class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
                 f"The model '{model.name}' was made outside the strategy's scope. "
                 "Build it under `with strategy.scope():`."
             )
-        return fit(self, self._connection, model, *args, **kwargs)
+        self._datasets.close_epoch()
+        return fit(self, self._connection, self._mode, model, *args, **kwargs)
+
+    def barrier(self) -> None:
+        """For a custom loop: wait for every worker. All then have the same weights and optimizer state."""
+        self._datasets.close_epoch()
+        self._datasets.loop.rest({"place": "strategy.barrier()"})
+
+    def distribute_files(self, files: Iterable[str | os.PathLike[str]], read: Callable[[str], Any]) -> Files:
+        """Data for `fit` that is leased a file at a time, so that a worker reads only its own files.
+
+        `read` turns one path into a `tf.data.Dataset` of single examples; `fit` makes the batches.
+        """
+        if isinstance(files, str | os.PathLike) or not (paths := sorted(os.fspath(file) for file in files)):
+            raise HetepsError("Give distribute_files a list of at least one file.")
+        return Files(paths, read)
+
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        """For a custom loop: each batch goes to one worker, and a faster worker takes more."""
+        _refuse(options)
+        return dataset if self.extended.alone else self._datasets.distribute(dataset, shared=True)
+
+    def distribute_datasets_from_function(self, dataset_fn: Callable[[Any], Any], options: Any = None) -> Any:
+        """For a custom loop: each worker makes its own part of the data, as one input pipeline of many."""
+        _refuse(options)
+        return self._datasets.distribute(
+            dataset_fn(tf.distribute.InputContext(self.world_size, self.rank)), shared=False
+        )
 
 
-@functools.cache
-def _route_fit() -> None:
-    """Replace `keras.Model.fit`, once. A model that has no heteps strategy keeps the stock loop.
+def _refuse(options: Any) -> None:
+    if options is not None:
+        raise Unsupported("tf.distribute.InputOptions", "Leave out `options`.")
 
-    The stock loop cannot be used: it caps every epoch at the length of the first, drops a batch when it
-    starts, and knows no chief.
+
+def _route_keras(workers: int) -> None:
+    """Wrap three methods of `keras.Model`. A model that has no heteps strategy is not affected.
+
+    The stock `fit` cannot be used: it caps every epoch at the length of the first, drops a batch when it
+    starts, and knows no chief. The stock `evaluate` and `predict` stay, and run on this worker alone.
     """
-    stock = keras.Model.fit
 
-    @functools.wraps(stock)
-    def routed(model: Any, *args: Any, **kwargs: Any) -> Any:
-        strategy = model.distribute_strategy
-        return (strategy.fit if isinstance(strategy, KerasStrategy) else stock)(model, *args, **kwargs)
+    def route(name: str) -> None:
+        stock = getattr(keras.Model, name)
+        stock = getattr(stock, "heteps_stock", stock)
 
-    keras.Model.fit = routed
+        @functools.wraps(stock)
+        def routed(model: Any, *args: Any, **kwargs: Any) -> Any:
+            strategy = model.distribute_strategy
+            if name == "fit" and not isinstance(strategy, KerasStrategy):
+                strategy = private.strategy_of_optimizer(getattr(model, "optimizer", None))
+                if not isinstance(strategy, KerasStrategy) and workers > 1:
+                    warnings.warn(
+                        f"heteps: the model '{model.name}' was made outside the strategy's scope, so each worker "
+                        "trains a copy of its own. Build or load it under `with strategy.scope():`.",
+                        stacklevel=2,
+                    )
+            if not isinstance(strategy, KerasStrategy):
+                return stock(model, *args, **kwargs)
+            if name == "fit":
+                return strategy.fit(model, *args, **kwargs)
+            args = (*map(undistributed, args[:1]), *args[1:])
+            kwargs |= {"x": undistributed(kwargs["x"])} if "x" in kwargs else {}
+            with strategy.extended.taking_updates(None):
+                return stock(model, *args, **kwargs)
+
+        vars(routed)["heteps_stock"] = stock
+        setattr(keras.Model, name, routed)
+
+    for name in ("fit", "evaluate", "predict"):
+        route(name)

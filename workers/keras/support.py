@@ -4,28 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from heteps.errors import HetepsError, Unsupported
 from heteps.workers.keras import private
+from heteps.workers.keras.variables import rule_of
 
 
-def check_compiled(model: Any) -> None:
+def check_compiled(model: Any, mode: str) -> None:
     if not model.compiled or model.optimizer is None:
         raise HetepsError(f"The model '{model.name}' has no optimizer. Call `compile` before `fit`.")
-    if model.run_eagerly:
-        raise Unsupported("run_eagerly=True", "Leave it out of `compile`.")
-    if model.steps_per_execution != 1:
-        raise Unsupported(f"steps_per_execution={model.steps_per_execution}", "Leave it out of `compile`.")
-
-
-def check_optimizer(optimizer: Any) -> None:
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        raise Unsupported(
-            "loss scaling (LossScaleOptimizer, which mixed_float16 adds)", "Use float32 or mixed_bfloat16."
-        )
-    for setting in ("use_ema", "gradient_accumulation_steps"):
-        if getattr(optimizer, setting, None):
-            raise Unsupported(f"the optimizer's {setting}", "Leave it out.")
+    optimizer = private.inner(model.optimizer)
+    rule_of(optimizer)
+    if optimizer.gradient_accumulation_steps and mode != "async":
+        raise Unsupported(f'gradient_accumulation_steps in mode="{mode}"', 'Use a larger batch, or mode="async".')
 
 
 def check_built(model: Any) -> None:
@@ -34,8 +26,6 @@ def check_built(model: Any) -> None:
             if getattr(layer, setting, False) is True:
                 raise Unsupported(f"{setting}=True on the layer '{layer.name}'", "Leave it out.")
     for variable in model.trainable_weights:
-        if variable.constraint is not None:
-            raise Unsupported(f"the constraint on {variable.path}", "Remove it, or use a regularizer.")
         if variable.overwrite_with_gradient:
             raise Unsupported(f"overwrite_with_gradient (float8) on {variable.path}", "Train in float32.")
     for variable in model.metrics_variables:
@@ -46,13 +36,32 @@ def check_built(model: Any) -> None:
             )
 
 
+def check_metrics_add_up(model: Any, batch: Any) -> None:
+    """Workers' metrics are merged by adding, so a second update with one batch must double a metric's state."""
+    custom = [m for m in private.compiled_metrics(model) if not m.update_state.__module__.startswith("keras.")]
+    if not custom:
+        return
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    predicted, states = model(x), []
+    model.reset_metrics()
+    for _ in range(3):
+        states.append([np.concatenate([[], *(np.ravel(v.numpy()) for v in metric.variables)]) for metric in custom])
+        model.compute_metrics(x, y, predicted, sample_weight)
+    for metric, empty, once, twice in zip(custom, *states, strict=True):
+        if not np.allclose(twice - once, once - empty, rtol=1e-3, equal_nan=True):
+            raise Unsupported(
+                f"the metric '{metric.name}' on several workers, as its variables are not sums",
+                "Keep sums and counts in its variables, and compute the rest in `result`.",
+            )
+
+
 def check_callbacks(callbacks: Sequence[Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.BackupAndRestore):
             raise Unsupported("BackupAndRestore", "Use ModelCheckpoint, and resume with `initial_epoch`.")
         if isinstance(callback, keras.callbacks.ProgbarLogger):
             raise Unsupported("a ProgbarLogger among the callbacks", "Use `verbose` in `fit`.")
-        for setting in ("save_freq", "update_freq"):
+        for setting in () if isinstance(callback, keras.callbacks.ModelCheckpoint) else ("save_freq", "update_freq"):
             if is_writer(callback) and getattr(callback, setting, "epoch") != "epoch":
                 raise Unsupported(
                     f"{type(callback).__name__} with {setting}={getattr(callback, setting)!r}",

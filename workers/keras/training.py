@@ -1,130 +1,167 @@
-"""One model in training on this worker: its state on the servers, and its passes over the data."""
+"""One model in `fit` on this worker: its passes over the data."""
 
 import math
-import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
+import keras
 
 from heteps.errors import NotFinite, Unsupported
 from heteps.message import Header
 from heteps.workers.connection import Connection
-from heteps.workers.keras import logs, private, support
+from heteps.workers.keras import logs, private, support, variables
 from heteps.workers.keras.callbacks import Callbacks
-from heteps.workers.keras.feed import ArrayFeed
-from heteps.workers.keras.mirror import Mirror
-from heteps.workers.keras.step import Outcome, Step
-from heteps.workers.keras.variables import describe
-from heteps.workers.protocol import Batch
-
-_SEED_STRIDE = 1_000_003
+from heteps.workers.keras.feed import Feed
+from heteps.workers.keras.replica import Replica, accumulation, vary_seeds
+from heteps.workers.keras.sources import Arrays
+from heteps.workers.keras.step import Step
+from heteps.workers.passes import Batch, Pass
+from heteps.workers.protocol import Update
 
 
 class Training:
-    """Making one declares the model: every worker then holds the chief's weights."""
-
-    def __init__(
-        self, strategy: Any, connection: Connection, model: Any, feed: ArrayFeed, reference: int, same: Header
-    ) -> None:
+    def __init__(self, strategy: Any, connection: Connection, model: Any, feed: Feed, same: Header) -> None:
         self._connection, self._protocol, self._run = connection, connection.protocol, connection.run
-        self._model, self._feed, self._reference = model, feed, reference
-        self._step = Step(strategy, model, feed, min(reference, feed.size))  # this builds whatever is unbuilt
+        self._model, self._feed, self._reference = model, feed, feed.source.reference
+        self._sync = same["mode"] == "sync"
+        self._step = step = Step(strategy, model, feed.source)
         support.check_built(model)
-        variables = describe(model, model.optimizer, set(self._step.trained), self._step.written)
-        self._buffers = connection.allocate(variables)
-        self._mirror = Mirror(model, self._buffers, self._step.only_read)
-        self._mirror.capture()
-        iterations = int(model.optimizer.iterations.numpy())
-        self._iterations = self._run(self._protocol.declare(self._buffers, reference, same, iterations, self._slots()))
-        self._mirror.load()
-        private.set_iterations(model.optimizer, self._iterations)
-        _vary_random_layers(model, strategy.rank)
+        if strategy.world_size > 1:
+            support.check_metrics_add_up(model, feed.source.nest([private.tensor(a) for a in feed.source.sample]))
+        shared = variables.of_model(model, step.optimizer, set(step.trained), step.written)
+        self.replica = Replica(connection, shared, [step.optimizer], self._reference, same)
+        if cached := [layer for layer in private.layers(model) if isinstance(layer, keras.layers.Normalization)]:
+            for layer in cached:  # it computes with a copy of its weights, which the trace has captured
+                layer.finalize_state()
+            self._step = Step(strategy, model, feed.source) if self.replica.differed else step
+        self._optimizer = model.optimizer
+        self._mirror, self._buffers = self.replica.mirror, self.replica.buffers
+        (self._iterations,) = self.replica.iterations  # at the start of the epoch
+        self._accumulation = accumulation(step.optimizer)
+        self._phase = self._iterations % self._accumulation  # each worker accumulates its own batches
+        self._accumulated = 0  # the largest of them
+        self._in_pass = False
+        self._last: dict[str, Any] = {}
+        vary_seeds(model.variables, strategy.rank)
 
     def synchronize(self) -> None:
-        """Spread what callbacks have done: the chief's weights, and anyone's `stop_training`."""
-        changed, stop = self._mirror.capture(), bool(self._model.stop_training)
-        self._model.stop_training = self._run(self._protocol.synchronize(changed=changed, stop=stop))
-        self._mirror.load()
+        """Spread what callbacks have done: the chief's weights and rate, and anyone's `stop_training`."""
+        self._model.stop_training = self.replica.synchronize(stop=bool(self._model.stop_training))
+        rate = self._step.optimizer.learning_rate
+        settable = isinstance(rate, keras.Variable)
+        chiefs = self._run(self._protocol.share({"rate": float(rate.numpy()) if settable else None}))["rate"]
+        if settable and chiefs is not None:
+            rate.assign(chiefs)
+
+    def check_optimizer(self) -> None:
+        if self._model.optimizer is not self._optimizer or self.replica.slots_changed():
+            raise Unsupported(
+                "a callback that recompiles the model or changes the optimizer's state",
+                "End this `fit`, make the change, and call `fit` again.",
+            )
 
     def epoch(self, terms: Header, callbacks: Callbacks) -> dict[str, Any]:
         """Train until the job has applied every example. Returns the job's logs, and leaves the true weights."""
-        model, size = self._model, self._feed.size
-        current = self._run(self._protocol.open_pass({**terms, "examples": size}, random.getrandbits(32)))
-        counted = start = logs.metric_state(model)
-        last: dict[str, Any] = {}
-        with self._mirror.attached():
-            for batch, rows in self._connection.batches(current, size, terms["shuffle"]):
-                number = current.covered // self._reference
-                self._hooks(callbacks, "on_train_batch_begin", number, {})
-                outcome = self._step(self._iterations + number, rows, usual=batch.full)
-                try:
-                    self._push(outcome, batch, outcome.metrics - counted)
-                except NotFinite:
-                    self._mirror.refresh()
-                    self._hooks(callbacks, "on_train_batch_end", number, outcome.logs)
-                    if not model.stop_training:  # TerminateOnNaN ends training without an error
-                        raise
-                else:
-                    counted = outcome.metrics
-                    self._hooks(callbacks, "on_train_batch_end", number, outcome.logs)
-                last = outcome.logs
-                current.stop = current.stop or bool(model.stop_training)
-                if callbacks.due():
-                    self._connection.statistics["logs"] = shown = logs.plain(last)
-                    callbacks.show(number, logs.for_callbacks(shown))
-            self._run(self._protocol.pull())
+        self._metrics = start = logs.metric_state(self._model)
+        self._last = {}
+        with self._feed.epoch(terms) as current, self._mirror.attached(self._step.only_read):
+            self._in_pass = True
+            try:
+                self._pass(current, callbacks)
+            finally:
+                self._in_pass = False
+            self._run(self._protocol.pull(frozen=False))
         assert current.settled
-        self._iterations += math.ceil(current.settled["examples"] / self._reference)
-        private.set_iterations(model.optimizer, self._iterations)
-        return logs.merged(model, start, current.settled["metrics"], last)
+        if current.settled["examples"]:
+            self._mirror.constrain()
+        self._iterations += math.ceil(current.settled["counted"] / self._reference)
+        self.replica.set_iterations([self._iterations])
+        return logs.merged(self._model, start, current.settled["metrics"], self._last)
 
-    def fetch_slots(self) -> None:
-        """Give the Keras optimizer its real state, so that a saved model can go on training."""
-        for row, slots in self._mirror.slot_rows().items():
-            if self._run(self._protocol.peek(row)):
-                for slot, values in slots:
-                    slot.assign(values.copy())
+    def finalize(self) -> None:
+        """With `use_ema`, the averages become the weights, as at the end of Keras's `fit`."""
+        weights, averages = self._model.weights, private.slots(self._step.optimizer, "average")
+        for weight in (weights[index] for index in self._step.trained):
+            if self._step.optimizer.use_ema and self._iterations:
+                weight.assign(averages[id(weight.value)])
 
-    def _slots(self) -> Iterator[int]:
-        for row, slots in self._mirror.slot_rows().items():
-            for slot, values in slots:
-                values[...] = slot.numpy()
-            yield row
+    @contextmanager
+    def whole_state(self) -> Iterator[None]:
+        """The true weights and the optimizer's state, for a checkpoint in mid-epoch."""
+        if not self._in_pass:
+            yield
+            return
+        with self._true_weights("a checkpoint"):
+            self.replica.fetch_slots()
+            yield
 
-    def _push(self, outcome: Outcome, batch: Batch, metrics: np.ndarray[Any, Any]) -> None:
-        for index, gradient in (
-            *zip(self._step.trained, outcome.gradients, strict=True),
-            *self._mirror.deltas(),
-        ):
-            self._connection.stage(self._buffers, index, gradient)
-        self._run(self._protocol.push(outcome.rate, batch, metrics.tobytes()))
+    def _pass(self, current: Pass, callbacks: Callbacks) -> None:
+        group, done, number = self._model.steps_per_execution, 0, 0  # batch hooks come once a group of steps
+        for batch, arrays in self._feed.batches(current):
+            if arrays is None:
+                self._run(self._protocol.push(Update(None, 0, deltas=False, counts=not self._feed.source.unit), batch))
+                continue
+            number = (batch.round[0] if batch.round else current.counted) // self._reference
+            if done % group == 0:
+                self._hooks(callbacks, "on_train_batch_begin", number, {})
+            done += 1
+            try:
+                self._train(batch, arrays, current.counted if not batch.round else batch.round[0])
+            except NotFinite:
+                self._hooks(callbacks, "on_train_batch_end", number, self._last)
+                if not self._model.stop_training:  # TerminateOnNaN ends training without an error
+                    raise
+                self._run(self._protocol.push(Update(None, 0, deltas=False, counts=False), batch))
+            else:
+                if done % group == 0:
+                    self._hooks(callbacks, "on_train_batch_end", number, self._last)
+            current.stop = current.stop or bool(self._model.stop_training)
+            if callbacks.due():
+                self._connection.statistics["logs"] = shown = logs.plain(self._last)
+                callbacks.show(number, logs.for_callbacks(shown))
+        if done % group:
+            self._hooks(callbacks, "on_train_batch_end", number - done % group + group, self._last)
+
+    def _train(self, batch: Batch, arrays: Arrays, counted: int) -> None:
         self._mirror.refresh()
+        corrections = self._mirror.constrain() if counted else []  # Keras does not constrain the initial weights
+        iteration = self._iterations + counted // self._reference
+        iteration += self._phase - iteration % self._accumulation
+        outcome = self._step(iteration, arrays, usual=batch.full)
+        self._last, examples = outcome.logs, len(arrays[0])
+        self._phase = (self._phase + outcome.counts) % self._accumulation
+        self._accumulated = max(self._accumulated, examples)
+
+        staged = self._mirror.deltas()
+        update = Update(None, examples, counts=outcome.counts, metrics=(outcome.metrics - self._metrics).tobytes())
+        if outcome.rate is not None:
+            staged += zip(self._step.trained, outcome.gradients, strict=True)
+            update = update._replace(rate=outcome.rate, weight=self._accumulated, corrections=corrections)
+            self._accumulated = 0
+        for index, values in staged:
+            self._connection.stage(self._buffers, index, values)
+        self._run(self._protocol.push(update, batch))
+        self._metrics = outcome.metrics
 
     def _hooks(self, callbacks: Callbacks, hook: str, number: int, values: dict[str, Any]) -> None:
-        """Run a batch hook on the true weights, and then go back to the weights that lie ahead."""
-        listening = callbacks.listening[hook]
-        if not listening:
-            return
+        if callbacks.listening[hook]:
+            with self._true_weights(hook):
+                callbacks.call(hook, number, logs.for_callbacks(logs.plain(values)))
+        if callbacks.checkpoints and hook == "on_train_batch_end":
+            callbacks.checkpoint(number, logs.for_callbacks(logs.plain(values)))
+
+    @contextmanager
+    def _true_weights(self, where: str) -> Iterator[None]:
+        """Show the true weights for a while, and then go back to those that the next gradient is computed on."""
         pushed = self._buffers.weight_bytes[: self._buffers.layout.pushed_size]
-        ahead = pushed.copy() if self._protocol.staleness else None
+        ahead = pushed.copy() if self._protocol.staleness or self._sync else None
         if ahead is not None:
             self._run(self._protocol.peek(0))
-            self._mirror.refresh()
-        given = logs.for_callbacks(logs.plain(values))
-        for callback in listening:
-            getattr(callback, hook)(number, given)
+        self._mirror.refresh()
+        self._mirror.constrain()
+        yield
         if path := self._mirror.first_changed():
-            raise Unsupported(f"a callback that changes {path} in {hook}", "Change weights between epochs.")
+            raise Unsupported(f"a callback that changes {path} in {where}", "Change weights between epochs.")
         if ahead is not None:
             pushed[:] = ahead
-            self._mirror.refresh()
-
-
-def _vary_random_layers(model: Any, rank: int) -> None:
-    """A seeded script would otherwise draw the same dropout masks on every worker."""
-    for variable in model.variables:
-        if rank and variable.name == "seed_generator_state":
-            state = variable.numpy().astype(np.int64)
-            state[0] = (state[0] + rank * _SEED_STRIDE) % 2**31
-            variable.assign(state.astype(variable.dtype))

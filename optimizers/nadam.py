@@ -1,0 +1,74 @@
+"""Nadam: Adam with Nesterov's momentum."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from heteps.errors import HetepsError
+from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.policy import Step
+from heteps.optimizers.rule import Floats, Optimizer
+
+WARM_UP_STEPS = 1000  # from here on, 1 - 0.96^t / 2 rounds to 1
+
+
+@dataclass(frozen=True)
+class Nadam(Optimizer):
+    """m += (1 - keep) * (g - m);  v += (1 - beta_2^k) * (k * g^2 - v).
+
+    The direction is rate * (u' * m / (1 - p * u') + (1 - u) * g / (1 - p)) / (sqrt(v) + epsilon), with v corrected
+    for its initial zero. u is beta_1 * (1 - 0.96^t / 2) at the time t when this push ends, stretched as keep is;
+    u' is the same one reference batch later, and p is the product of every u so far.
+    """
+
+    name = "nadam"
+    default_rate = 0.001
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if max(self.beta_1, self.beta_2) >= 1 or np.float32(self.epsilon) == 0:
+            raise HetepsError("beta_1 and beta_2 of nadam must be below 1, and epsilon above 0.")
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("momentum", "velocity")
+
+    def scalars(self, iterations: int) -> list[float]:
+        warm_up = math.prod(_warm_up(time) for time in range(1, min(iterations, WARM_UP_STEPS) + 1))
+        return [self.beta_1**iterations * warm_up, self.beta_2**iterations]
+
+    def counters(self, iterations: int) -> dict[str, float]:
+        return {"_u_product": self.scalars(iterations)[0]}
+
+    def update(
+        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
+    ) -> None:
+        end = step.time + step.weight
+        u, u_next = (step.keep(self.beta_1 * _warm_up(time)) for time in (end, end + 1))
+        keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.weight
+        scalars[0] *= u
+        scalars[1] *= keep_v
+        unbias = 1 / math.sqrt(1 - scalars[1])
+        of_m = step.rate * u_next / (1 - scalars[0] * u_next)
+        of_g = step.rate * (1 - u) / (1 - scalars[0])
+        factors = tuple(map(np.float32, (1 - keep_m, 1 - keep_v, step.weight, of_m, of_g, unbias, self.epsilon)))
+        _sweep(self._motion(step), factors, weights, slots[0], slots[1], gradient, reply)
+
+
+def _warm_up(time: float) -> float:
+    return 1 - math.pow(0.96, time) / 2
+
+
+@kernel
+def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, v: Floats, g: Floats, reply: Floats) -> None:
+    take_m, take_v, k, of_m, of_g, unbias, epsilon = factors
+    for i in range(w.size):
+        gradient = g[i]
+        m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
+        v[i] = square = flush(v[i] + take_v * (k * gradient * gradient - v[i]))
+        w[i], reply[i] = move(w[i], (of_m * mean + of_g * gradient) / (unbias * np.sqrt(square) + epsilon), motion)

@@ -1,0 +1,119 @@
+"""The distributed datasets of custom loops. They are ordinary datasets, so a loop may iterate inside a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from heteps.errors import HetepsError, Unsupported
+from heteps.workers.connection import Connection
+from heteps.workers.keras.feed import warn_of_orders
+from heteps.workers.keras.loop import Loop
+from heteps.workers.keras.sources import checksum
+
+
+def undistributed(data: Any) -> Any:
+    """The whole of a distributed dataset, for `fit`, `evaluate` and `predict`. Other data is returned as it is."""
+    if getattr(data, "heteps_source", True) is None:
+        raise HetepsError("Give Keras the whole data, and not what distribute_datasets_from_function made.")
+    return getattr(data, "heteps_source", data)
+
+
+class Datasets:
+    """Workers rest together at the start and the end of each iteration, which is a custom loop's epoch."""
+
+    def __init__(self, connection: Connection, loop: Loop) -> None:
+        self.connection, self.loop = connection, loop
+        self.open: _Iteration | None = None
+        self._count = 0
+        self._warned = False
+
+    def close_epoch(self, *, exhausted: bool = False) -> None:
+        """A worker that broke out of an epoch makes up for the rest at which the others ended it."""
+        with self.loop.lock:
+            ended, self.open = self.open, None
+            if ended is None:
+                return
+            added = self.loop.added_to_metrics(ended.metrics) if exhausted else {}
+            terms = {"place": f"the end of distributed dataset {ended.number}"}
+            opening = self.loop.rest(terms, {"order": ended.order, "add": added})
+            if exhausted:
+                self.loop.merge_metrics(ended.metrics, opening["sums"])
+            if not (opening["same_order"] or self._warned):
+                self._warned = True
+                warn_of_orders(self.connection)
+
+    def distribute(self, dataset: Any, *, shared: bool) -> Any:
+        """If the dataset is `shared`, each of its batches goes to the one worker that comes for it first."""
+        self.loop.check_mode()
+        if not isinstance(dataset, tf.data.Dataset):
+            raise HetepsError(f"Only a tf.data.Dataset can be distributed, not a {type(dataset).__name__}.")
+        self._count += 1
+        iteration = _Iteration(self, self._count, shared)
+        unconverted = tf.autograph.experimental.do_not_convert
+
+        def event(action: Callable[[], bool]) -> Any:
+            """A dataset with no elements, which acts when it is read."""
+            never = tf.data.Dataset.range(1).filter(unconverted(lambda _: _ask(action, [])))
+            return never.flat_map(unconverted(lambda _: dataset))
+
+        batches = dataset.filter(unconverted(lambda *batch: _ask(iteration.keep, _last_array(batch))))
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False  # a batch is drawn only when it is wanted
+        result = event(iteration.begin).concatenate(batches).concatenate(event(iteration.end)).with_options(options)
+        result.heteps_source = dataset if shared else None
+        return result
+
+
+class _Iteration:
+    """The latest iteration over one distributed dataset. TensorFlow calls it as it reads, and keeps what is True."""
+
+    def __init__(self, datasets: Datasets, number: int, shared: bool) -> None:
+        self.number = number
+        self.order: int | None = None
+        self.metrics: dict[str, Any] = {}  # as they stood at the start
+        self._datasets, self._loop, self._shared = datasets, datasets.loop, shared
+        self._zipped = False
+        self._steps_before = self._stream = self._sequence = self._mine = self._at = 0
+
+    def begin(self) -> bool:
+        datasets = self._datasets
+        with self._loop.lock:
+            if (other := datasets.open) and other is not self:
+                other._zipped = other._steps_before == self._loop.steps
+            datasets.close_epoch()
+            self._loop.rest({"place": f"the start of distributed dataset {self.number}"})
+            datasets.open, self.metrics, self._zipped = self, self._loop.metric_state(), False
+            self._stream, self._steps_before = datasets.connection.protocol.calls, self._loop.steps
+            self._sequence, self._mine, self._at = 0, -1, -1
+        return False
+
+    def keep(self, *last: Any) -> bool:
+        connection = self._datasets.connection
+        with self._loop.lock:
+            if self._zipped:
+                raise Unsupported("reading two distributed datasets side by side", "Zip them, then distribute that.")
+            self._at += 1
+            if self._shared and self._at == 0 and last:
+                self.order = checksum([np.atleast_1d(last[0])])
+            if self._shared and self._at > self._mine:
+                self._mine = connection.run(connection.protocol.draw(self._stream, self._sequence))
+                self._sequence += 1
+            if self._shared and self._at != self._mine:
+                return False
+            self._loop.examples = max(len(np.atleast_1d(last[0])), 1) if last else 1
+            return True
+
+    def end(self) -> bool:
+        if self._datasets.open is self:
+            self._datasets.close_epoch(exhausted=True)
+        return False
+
+
+def _ask(question: Callable[..., bool], arguments: list[Any]) -> Any:
+    return tf.ensure_shape(tf.numpy_function(question, arguments, tf.bool), ())
+
+
+def _last_array(batch: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(batch) if isinstance(leaf, tf.Tensor)][-1:]
