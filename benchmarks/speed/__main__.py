@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -55,13 +55,15 @@ def main(
     for turn in range(1, turns + 1):
         for row in comparisons:
             label = f"turn {turn} of {turns}, {row.work.name}"
-            baseline = partial(tensorflow_job.measure, row.work, seconds, theirs)
-            row.tensorflow.append(_take(f"{label}, TensorFlow's PS", baseline))
+            for form, timings in row.tensorflow.items():
+                shaped = row.work if form == results.UNROLLED else replace(row.work, steps_per_call=1)
+                baseline = partial(tensorflow_job.measure, shaped, seconds, theirs)
+                timings.append(_take(f"{label}, TensorFlow's PS, {form}", baseline))
             candidate = partial(heteps_job.measure, row.work, seconds, ours, link)
             row.heteps.append(_take(f"{label}, heteps", candidate))
 
     hardware, versions = results.hardware(), results.versions()
-    Console().print(results.table(comparisons))
+    Console(width=120).print(results.table(comparisons))
     print(f"Job: {WORKERS} workers, {SERVERS} server, link {link}, oneDNN on, {turns} x about {seconds:g} s")
     print(f"Threads (intra-op, inter-op): heteps {heteps_threads}, TensorFlow's PS {tensorflow_threads}")
     print(f"Hardware: {hardware}")

@@ -14,35 +14,33 @@ from rich.table import Table
 from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import Workload
 
+ONE_STEP, UNROLLED = "one step a call", "unrolled"  # the forms of TensorFlow's loop
+
 
 @dataclass
 class Comparison:
     """Every turn of both sides on one workload."""
 
     work: Workload
-    tensorflow: list[Timing] = field(default_factory=list)
+    tensorflow: dict[str, list[Timing]] = field(default_factory=lambda: {ONE_STEP: [], UNROLLED: []})
     heteps: list[Timing] = field(default_factory=list)
 
-    @property
-    def ratio(self) -> float:
-        return _median(self.heteps) / _median(self.tensorflow)
-
-    @property
-    def met(self) -> bool:
-        return self.ratio >= self.work.target
+    def ratio(self, form: str) -> float:
+        return _median(self.heteps) / _median(self.tensorflow[form])
 
     def as_json(self) -> dict[str, Any]:
-        medians = {"tensorflow": _median(self.tensorflow), "heteps": _median(self.heteps)}
-        return asdict(self) | {"steps_per_second": medians, "ratio": self.ratio, "met": self.met}
+        return asdict(self) | {"ratios": {form: self.ratio(form) for form in self.tensorflow}}
 
 
 def table(comparisons: list[Comparison]) -> Table:
-    result = Table("Workload", title="Steps a second: median (slowest to fastest turn)")
+    result = Table("Workload", "TensorFlow's loop", title="Steps a second: median (slowest to fastest turn)")
     for heading in ("TensorFlow's PS", "heteps", "Ratio", "Target"):
         result.add_column(heading, justify="right")
     for row in comparisons:
-        target = f"{row.work.target:g}x, {'met' if row.met else 'missed'}"
-        result.add_row(row.work.name, _cell(row.tensorflow), _cell(row.heteps), f"{row.ratio:.2f}x", target)
+        for form, timings in row.tensorflow.items():
+            ratio = row.ratio(form)
+            target = f"{row.work.target:g}x, {'met' if ratio >= row.work.target else 'missed'}"
+            result.add_row(row.work.name, form, _cell(timings), _cell(row.heteps), f"{ratio:.2f}x", target)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The coordinator of TensorFlow's cluster: `python -m ... WORK SECONDS TIMING_FILE`.
+"""The coordinator of TensorFlow's cluster: `python -m ... WORK STEPS_PER_CALL SECONDS TIMING_FILE`.
 
 This is the fastest form found: a custom loop without metrics, a legacy optimizer (one fused operation
 a variable, on the server), ready-made batches on the workers, and several steps unrolled into each
@@ -10,6 +10,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,4 +88,5 @@ def measure(work: Workload, seconds: float) -> Timing:
 
 if __name__ == "__main__":
     isolation.require()
-    measure(WORKLOADS[sys.argv[1]], float(sys.argv[2])).write(Path(sys.argv[3]))
+    chosen = replace(WORKLOADS[sys.argv[1]], steps_per_call=int(sys.argv[2]))
+    measure(chosen, float(sys.argv[3])).write(Path(sys.argv[4]))

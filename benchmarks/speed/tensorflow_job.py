@@ -30,7 +30,8 @@ def measure(work: Workload, seconds: float, threads: Threads, folder: Path) -> T
             for role in ("ps", "worker")
             for index in range(len(cluster[role]))
         ]
-        chief = start("chief", 0, "benchmarks.speed.tensorflow_chief", work.name, str(seconds), str(timing))
+        arguments = work.name, str(work.steps_per_call), str(seconds), str(timing)
+        chief = start("chief", 0, "benchmarks.speed.tensorflow_chief", *arguments)
         processes.wait(chief, seconds, servers)
     return Timing.read(timing)
 
