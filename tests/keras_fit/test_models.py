@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from heteps.workers.keras.mirror import Mirror
+from tests.keras_fit.conftest import job
 from tests.keras_fit.models import assert_same, assert_trains_like_keras, both, data, mlp
 
 X, Y = data()
@@ -76,6 +77,16 @@ def test_mixed_bfloat16(strategy):
         return mlp("sgd", [layers.Dense(8, dtype="mixed_bfloat16")])
 
     assert_trains_like_keras(strategy, build, epochs=1)
+
+
+@pytest.mark.parametrize("link", ["shm", "socket", "grpc"])
+def test_each_link(link, monkeypatch):
+    monkeypatch.setenv("HETEPS_LINK", link)
+    with job([2, 1]) as (strategy, first):
+        limited = lambda: [layers.BatchNormalization(), layers.Dense(8, kernel_constraint="non_neg")]  # noqa: E731
+        assert_trains_like_keras(strategy, lambda: mlp(momentum(), limited()))
+        assert set(strategy._connection.statistics["links"].values()) == {link}
+        assert [server["bytes"] > 0 for server in first.status()["servers"]] == [True, True]
 
 
 def test_copying_path_of_gpu_workers(strategy, monkeypatch):
@@ -165,11 +176,14 @@ def test_fit_arguments(strategy, arguments):
     assert_trains_like_keras(strategy, mlp, **arguments)
 
 
-def test_fit_again_after_new_weights_and_after_unfreezing(strategy):
+def test_fit_again_after_new_weights_and_after_unfreezing(strategy, tmp_path):
     def train(model):
         def fit():
             model.fit(X, Y, batch_size=16, epochs=2, shuffle=False, verbose=0)
 
+        model.save_weights(tmp_path / "start.weights.h5")
+        fit()
+        model.load_weights(tmp_path / "start.weights.h5")
         fit()
         model.set_weights([weight / 2 for weight in model.get_weights()])
         fit()

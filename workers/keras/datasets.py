@@ -35,11 +35,11 @@ class Datasets:
             ended, self.open = self.open, None
             if ended is None:
                 return
-            added = self.loop.added_to_metrics(ended.metrics) if exhausted else {}
+            added = self.loop.scope.added_to_metrics(ended.metrics) if exhausted else {}
             terms = {"place": f"the end of distributed dataset {ended.number}"}
             opening = self.loop.rest(terms, {"order": ended.order, "add": added})
             if exhausted:
-                self.loop.merge_metrics(ended.metrics, opening["sums"])
+                self.loop.scope.merge_metrics(ended.metrics, opening["sums"])
             if not (opening["same_order"] or self._warned):
                 self._warned = True
                 warn_of_orders(self.connection)
@@ -84,7 +84,7 @@ class _Iteration:
                 other._zipped = other._steps_before == self._loop.steps
             datasets.close_epoch()
             self._loop.rest({"place": f"the start of distributed dataset {self.number}"})
-            datasets.open, self.metrics, self._zipped = self, self._loop.metric_state(), False
+            datasets.open, self.metrics, self._zipped = self, self._loop.scope.metric_state(), False
             self._stream, self._steps_before = datasets.connection.protocol.calls, self._loop.steps
             self._sequence, self._mine, self._at = 0, -1, -1
         return False

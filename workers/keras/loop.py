@@ -5,18 +5,15 @@ that follows it in the step sees the new weights, as it would on one machine. A 
 between any two steps, so they always hold true weights, never the weights that lie ahead.
 """
 
-import gc
 import logging
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from heteps.errors import Unsupported
 from heteps.message import Header
@@ -24,6 +21,7 @@ from heteps.optimizers.plain import AddDelta
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private, variables
 from heteps.workers.keras.replica import Replica, accumulation, vary_seeds
+from heteps.workers.keras.scope import Scope, is_shared
 from heteps.workers.protocol import Update
 
 _log = logging.getLogger("heteps")
@@ -39,11 +37,11 @@ class _Group(NamedTuple):
 class Loop:
     def __init__(self, connection: Connection, mode: Header) -> None:
         self.lock = threading.RLock()  # TensorFlow calls in from its own threads
+        self.scope = Scope()
         self.examples = 1  # in the batch that this worker took last
         self.steps = 0  # calls of `strategy.run`
         self._connection, self._protocol, self._run = connection, connection.protocol, connection.run
         self._mode = mode
-        self._created: list[weakref.ref[Any]] = []
         self._groups: list[_Group] = []
         self._retired: weakref.WeakSet[Any] = weakref.WeakSet()
         self._replica: Replica | None = None
@@ -51,12 +49,7 @@ class Loop:
         self._positions: list[list[int]] = []  # of each declared group's variables
         self._shared: list[variables.Shared] = []
         self._pushed = False  # since the last rest
-        self._new_weights = False  # since the last declaration
         self._updates = 0
-
-    def track(self, variable: Any) -> None:
-        self._created.append(weakref.ref(variable))
-        self._new_weights |= variable.trainable
 
     def step(self, function: Callable[[], Any]) -> Any:
         """Run what was given to `strategy.run`."""
@@ -92,7 +85,9 @@ class Loop:
                 foreign = self._declare()
                 self._push_deltas()
             if foreign:
-                _log.warning("heteps: %s drops its first gradient: it did not have the chief's weights.", self._name)
+                _log.warning(
+                    "heteps: %s drops its first gradient: it did not have the chief's weights.", self._protocol.name
+                )
                 return
         inputs = [tf.cast(update.rate, tf.float32), *gradients, *(target.read_value() for target in targets)]
         if tf.executing_eagerly():
@@ -118,34 +113,9 @@ class Loop:
         """
         with self.lock:
             opening: Header = self._run(self._protocol.call("share", terms, offer or {}))["opening"]
-            self._declare(self._new_weights)
+            self._declare(self.scope.new_weights)
             self._gather()
             return opening
-
-    def metric_state(self) -> dict[str, NDArray[np.float64]]:
-        return {key: np.asarray(variable.numpy(), float) for key, variable in self._metrics().items()}
-
-    def added_to_metrics(self, start: dict[str, NDArray[np.float64]]) -> dict[str, list[float]]:
-        return {key: np.ravel(state - start.get(key, 0)).tolist() for key, state in self.metric_state().items()}
-
-    def merge_metrics(self, start: dict[str, NDArray[np.float64]], sums: dict[str, list[float]]) -> None:
-        """Give the scope's metrics what all workers have added to them since `start`."""
-        for key, variable in self._metrics().items():
-            total = start.get(key, 0) + np.reshape(sums.get(key, np.zeros(variable.shape)), variable.shape)
-            variable.assign(np.asarray(total, variable.dtype.as_numpy_dtype))
-
-    def _metrics(self) -> dict[str, Any]:
-        """Names may repeat, so each has its count from the newest."""
-        found, counts = {}, Counter[str]()
-        for reference in reversed(self._created):
-            if (variable := reference()) is not None and variable.aggregation == tf.VariableAggregation.SUM:
-                counts[variable.name] += 1
-                found[f"{variable.name} {variable.shape} {counts[variable.name]}"] = variable
-        return found
-
-    @property
-    def _name(self) -> str:
-        return self._protocol.name
 
     def _group_of(self, update: private.Update) -> _Group:
         optimizer, wanted = update.optimizer, {id(variable) for _, variable in update.pairs}
@@ -170,17 +140,14 @@ class Loop:
             if self._declared is self._groups and not anew:
                 return False
             self._gather()
-        self._new_weights = False
-        gc.collect()  # so that all workers agree on which variables are left
-        created = [variable for reference in self._created if (variable := reference()) is not None]
-        self._created = [weakref.ref(variable) for variable in created]
+        created = self.scope.census()
         self._declared, self._shared, self._positions = self._groups, [], []
         taken: set[int] = set()
         for number, (optimizer, weights) in enumerate(self._declared):
             self._positions.append(list(range(len(self._shared), len(self._shared) + len(weights))))
             self._shared += [variables.trained(weight, optimizer, number) for weight in weights]
             taken.update(id(private.plain(variable)) for variable in (*weights, *optimizer.variables))
-        self._shared += [variables.untrained(v, AddDelta()) for v in created if id(v) not in taken and _is_state(v)]
+        self._shared += [variables.untrained(v, AddDelta()) for v in created if id(v) not in taken and is_shared(v)]
         self._replica = None
         if not self._shared:
             return False
@@ -239,9 +206,3 @@ class Loop:
         every = accumulation(self._declared[number].optimizer)
         clock = self._protocol.clocks[0][number] if self._protocol.clocks else 0
         return (self._replica.iterations[number] // every + clock) * every
-
-
-def _is_state(variable: Any) -> bool:
-    """Weights and statistics are shared. Metrics, learning rates, loss scales and seeds are each worker's own."""
-    shared = variable.trainable or variable.aggregation in (tf.VariableAggregation.NONE, tf.VariableAggregation.MEAN)
-    return bool(shared and variable.dtype == tf.float32 and not private.is_loss_scale(variable))

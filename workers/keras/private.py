@@ -26,7 +26,6 @@ class Update(NamedTuple):
 
 
 class CustomLoop(Protocol):
-    def track(self, variable: Any) -> None: ...
     def step(self, function: Callable[[], Any]) -> Any: ...
     def take(self, update: Update) -> None: ...
 
@@ -48,11 +47,11 @@ class _Replica(tf.distribute.ReplicaContext):  # type: ignore[misc]
 class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
     """To TensorFlow each worker is one replica, with ordinary variables."""
 
-    def __init__(self, strategy: Any, loop: CustomLoop) -> None:
+    def __init__(self, strategy: Any, loop: CustomLoop, track: Callable[[Any], None]) -> None:
         super().__init__(strategy)
         self.take: Callable[[Update], None] | None = loop.take
         self.alone = False  # inside `fit`, `evaluate` or `predict`, so that this is no custom loop
-        self._loop = loop
+        self._loop, self._track = loop, track
 
     @contextmanager
     def taking_updates(self, take: Callable[[Update], None] | None) -> Iterator[None]:
@@ -75,7 +74,7 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         variable = next_creator(**kwargs)
-        self._loop.track(variable)
+        self._track(variable)
         return variable
 
     def colocate_vars_with(self, colocate_with_variable: Any) -> AbstractContextManager[None]:

@@ -38,8 +38,7 @@ class Step:
         self._log_names: list[str] = []
         self._calls: dict[object, Callable[[list[Any]], Any]] = {}
         self._carriers: dict[object, Any] = {}
-        self._iteration_type = self.optimizer.iterations.dtype
-        self._iteration_type = getattr(self._iteration_type, "name", self._iteration_type)
+        self._iteration_type = private.raw_iterations(self.optimizer).dtype.name
         for optimizer in (model.optimizer, self.optimizer):
             private.adopt(optimizer, strategy)
         if model.run_eagerly:

@@ -26,7 +26,7 @@ class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
         self._connection, self._mode = connect()._connection, mode
         loop = Loop(self._connection, mode)
         self._datasets = Datasets(self._connection, loop)
-        super().__init__(private.Extended(self, loop))
+        super().__init__(private.Extended(self, loop, loop.scope.track))
         _route_keras(self.world_size)
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> Any:

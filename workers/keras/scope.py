@@ -1,0 +1,61 @@
+"""The variables made under a strategy's scope: which of them a custom loop shares, and its metrics."""
+
+import gc
+import weakref
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from heteps.workers.keras import private
+
+MetricState = dict[str, NDArray[np.float64]]
+
+
+class Scope:
+    def __init__(self) -> None:
+        self.new_weights = False  # since the last census
+        self._created: list[weakref.ref[Any]] = []
+
+    def track(self, variable: Any) -> None:
+        self._created.append(weakref.ref(variable))
+        self.new_weights |= variable.trainable
+
+    def census(self) -> list[Any]:
+        """The variables that are still in use, in the order that they were made."""
+        gc.collect()  # so that all workers agree on which are left
+        alive = self._alive()
+        self._created, self.new_weights = [weakref.ref(variable) for variable in alive], False
+        return alive
+
+    def metric_state(self) -> MetricState:
+        return {key: np.asarray(variable.numpy(), float) for key, variable in self._metrics().items()}
+
+    def added_to_metrics(self, start: MetricState) -> dict[str, list[float]]:
+        return {key: np.ravel(state - start.get(key, 0)).tolist() for key, state in self.metric_state().items()}
+
+    def merge_metrics(self, start: MetricState, sums: dict[str, list[float]]) -> None:
+        """Give the metrics what all workers have added to them since `start`."""
+        for key, variable in self._metrics().items():
+            total = start.get(key, 0) + np.reshape(sums.get(key, np.zeros(variable.shape)), variable.shape)
+            variable.assign(np.asarray(total, variable.dtype.as_numpy_dtype))
+
+    def _alive(self) -> list[Any]:
+        return [variable for reference in self._created if (variable := reference()) is not None]
+
+    def _metrics(self) -> dict[str, Any]:
+        """Names may repeat, so each has its count from the newest."""
+        found, counts = {}, Counter[str]()
+        for variable in reversed(self._alive()):
+            if variable.aggregation == tf.VariableAggregation.SUM:
+                counts[variable.name] += 1
+                found[f"{variable.name} {variable.shape} {counts[variable.name]}"] = variable
+        return found
+
+
+def is_shared(variable: Any) -> bool:
+    """Weights and statistics are. Metrics, learning rates, loss scales and seeds are each worker's own."""
+    state = variable.trainable or variable.aggregation in (tf.VariableAggregation.NONE, tf.VariableAggregation.MEAN)
+    return bool(state and variable.dtype == tf.float32 and not private.is_loss_scale(variable))
