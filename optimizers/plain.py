@@ -10,9 +10,15 @@ from heteps.optimizers.rule import Floats, Rule
 
 @dataclass(frozen=True)
 class AddDelta(Rule):
-    """A push holds the change that the worker's step made, as to batch-normalisation statistics."""
+    """A push holds the change that the worker's step made, as to batch-normalisation statistics.
+
+    For a moving average, `forget` is the part of the old value that a step drops. The worker adds that part of
+    its own old value to the push, and the server drops that part of the current one: w += push - forget * w.
+    However stale the push, the result is then an average of real statistics, and a variance stays positive.
+    """
 
     name = "delta"
+    forget: float = 0.0
 
     def apply(
         self,
@@ -23,7 +29,7 @@ class AddDelta(Rule):
         gradient: Floats,
         reply: Floats,
     ) -> None:
-        np.add(weights, gradient, out=weights)
+        weights += gradient - np.float32(self.forget) * weights if self.forget else gradient
         reply[:] = weights
 
 

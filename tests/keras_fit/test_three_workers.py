@@ -61,7 +61,10 @@ def test_metrics_are_the_whole_jobs(job):
 
 
 def test_batch_statistics_are_merged(job):
-    np.testing.assert_allclose(common(job, "moving_mean"), 2, atol=0.3)
+    # The last batch may be one example, which alone moves each of the 20 means with a deviation of 0.1.
+    means = common(job, "moving_mean")
+    assert np.mean(means) == pytest.approx(2, abs=0.15)
+    np.testing.assert_allclose(means, 2, atol=0.6)
 
 
 def test_dropout_differs_between_workers(job):

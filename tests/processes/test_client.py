@@ -72,7 +72,7 @@ def test_a_short_last_batch_takes_a_full_step(client: Client) -> None:
 
 
 REFUSALS: list[tuple[Callable[[Any], object], str]] = [
-    (lambda c: c.declare(ONES, "adma"), "Did you mean 'adam'"),
+    (lambda c: c.declare(ONES, "addam"), "Did you mean 'adam'"),
     (lambda c: c.declare(ONES, momentun=0.9), "Did you mean 'momentum'"),
     (lambda c: c.declare(ONES, momentum=2), "momentum"),
     (lambda c: c.declare(ONES, learning_rate=-1), "learning_rate must be"),

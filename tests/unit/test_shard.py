@@ -8,6 +8,7 @@ from heteps.message import Request, allocate
 from heteps.optimizers.adam import Adam
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.servers.holdings import Holdings
+from heteps.servers.shard import Shard
 from tests.unit.shards import SENDER, assign, pull, push, spec
 
 ONES = np.ones(16)
@@ -134,3 +135,12 @@ def test_a_shard_with_nothing_to_train_still_records_the_push():
     server = Holdings()
     server.obey({**PLACE, "shards": [spec((Adam(), 0), (Frozen(), 16))]})
     assert server.handle(push([]))["counted"] == 64
+
+
+def test_a_very_stale_statistic_keeps_a_variance_positive():
+    """The worker saw a variance of 1 and a batch's of 0.01; since then the servers' has fallen to 0.01 too."""
+    shard = Shard(spec((AddDelta(forget=0.1), 1)))
+    assign(shard, [0.01])
+    change = 0.1 * (0.01 - 1)
+    shard.handle(push([change + 0.1 * 1]))
+    assert pull(shard, 1) == pytest.approx([0.01], abs=1e-6)

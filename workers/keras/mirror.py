@@ -27,7 +27,8 @@ class Mirror:
         self._buffers = buffers
         self._aliased: set[int] = set()
         self._copied: list[int] = []
-        self.untrained = [index for index, each in enumerate(shared) if isinstance(each.described.rule, AddDelta)]
+        rules = (each.described.rule for each in shared)
+        self.untrained = {index: rule for index, rule in enumerate(rules) if isinstance(rule, AddDelta)}
 
     def capture(self) -> bool:
         """Variables to buffer. Returns whether that changed anything."""
@@ -74,8 +75,12 @@ class Mirror:
         return next((self._buffers.layout.variables[index].name for index in changed), None)
 
     def deltas(self) -> list[tuple[int, NDArray[np.float32]]]:
-        """What has been added to each variable that no optimizer trains."""
-        return [(index, np.asarray(self._read(index) - self._buffers.weights[index])) for index in self.untrained]
+        """What has been added to each variable that no optimizer trains, as its rule wants it pushed."""
+        held = self._buffers.weights
+        return [
+            (index, np.asarray(self._read(index) - held[index] + np.float32(rule.forget) * held[index]))
+            for index, rule in self.untrained.items()
+        ]
 
     def _read(self, index: int) -> NDArray[Any]:
         return np.asarray(private.view(self._variables[index].read_value()))

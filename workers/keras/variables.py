@@ -53,18 +53,29 @@ def trained(weight: Any, optimizer: Any, number: int = 0) -> Shared:
     return Shared(variable, replace(described, optimizer=number), weight.constraint)
 
 
+def _state_rule(layer: Any, variable: Any) -> AddDelta:
+    is_statistic = isinstance(layer, keras.layers.BatchNormalization) and variable.name.startswith("moving_")
+    return AddDelta(1 - float(layer.momentum) if is_statistic else 0.0)
+
+
 def of_model(model: Any, optimizer: Any, gradients: Collection[int], written: Collection[int] = ()) -> list[Shared]:
     """`gradients` are the positions in `model.weights` that get one; `written`, those that a step assigns."""
     # The state of a trainable layer counts as written even if it is not, so `heteps plan` needs no step to look at.
-    state = {id(v) for layer in private.layers(model) if layer.trainable for v in private.own_state(layer)}
+    state = {
+        id(variable): _state_rule(layer, variable)
+        for layer in private.layers(model)
+        if layer.trainable
+        for variable in private.own_state(layer)
+        if variable.dtype == "float32"
+    }
     shared = []
     for index, weight in enumerate(model.weights):
         if index in gradients:
             if index in written and weight.constraint is None:
                 raise Unsupported(f"a step that assigns to the trainable weight {weight.path}", "Use a constraint.")
             shared.append(trained(weight, optimizer))
-        elif index in written or (id(weight) in state and weight.dtype == "float32"):
-            shared.append(untrained(weight, AddDelta()))
+        elif index in written or id(weight) in state:
+            shared.append(untrained(weight, state.get(id(weight), AddDelta())))
         else:
             shared.append(untrained(weight, Frozen()))
     return shared
