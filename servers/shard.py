@@ -26,7 +26,10 @@ class Shard:
     """
 
     def __init__(self, spec: Header, count: Callable[[str, int, float], None] | None = None) -> None:
-        self._clocks = [Clock(spec["reference"], spec["lag"], iterations) for iterations in spec["iterations"]]
+        self._clocks = [
+            Clock(spec["reference"], spec["lag"], iterations, correction=spec.get("correction", "full"))
+            for iterations in spec["iterations"]
+        ]
         self._applied = [Applied() for _ in self._clocks]
         self._stores: list[Store] = []
         self._trained: list[list[int]] = [[] for _ in self._clocks]  # each optimizer's sections

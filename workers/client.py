@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from heteps import optimizers
 from heteps.errors import HetepsError
 from heteps.layout import Variable
+from heteps.optimizers.policy import known_correction
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
 from heteps.workers.passes import Batch, Pass, order
@@ -92,16 +93,18 @@ class NumpyClient(Position):
         *,
         learning_rate: float | None = None,
         batch_size: int = 32,
+        correction: str = "full",
         **settings: Any,
     ) -> Weights:
         """Put float32 variables on the servers, in place of any declared before. Every worker calls this.
 
         `optimizer` is "sgd", "adam" or "adamw", with the settings and defaults of Keras. `batch_size` is the
-        reference batch: the one that the learning rate was chosen for. Returns the chief's values.
+        reference batch: the one that the learning rate was chosen for. `correction` is what the servers do about
+        staleness: "full", "divide" (the step, by the staleness) or "none". Returns the chief's values.
         """
         rule = optimizers.named(optimizer, settings)
         rate = _rate(rule.default_rate if learning_rate is None else learning_rate)
-        reference = whole("batch_size", batch_size)
+        reference, correction = whole("batch_size", batch_size), known_correction(correction)
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise HetepsError("Give the variables as a dict from names to arrays.")
         # In order of name, so that workers agree however they built their dicts.
@@ -114,7 +117,8 @@ class NumpyClient(Position):
         self._buffers, self._rate, self._epochs = None, rate, 0
         for target, value in zip(buffers.weights, values.values(), strict=True):
             target[...] = value
-        self._connection.run(self._protocol.declare(buffers, reference, same={"names": list(values)}))
+        same = {"names": list(values), "correction": correction}
+        self._connection.run(self._protocol.declare(buffers, reference, same))
         self._buffers, self._names = buffers, list(variables)
         self.barrier()  # nobody pushes before all have the initial values
         return self._weights()

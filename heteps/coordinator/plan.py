@@ -34,13 +34,13 @@ def draw_up(
 ) -> tuple[Plan, Mapping[str, Header], list[Header]]:
     """The plan, each server's order, and each shard's route."""
     layout = Layout([Variable.from_wire(wire) for wire in terms["variables"]])
-    reference, mode = terms["reference"], terms.get("mode")
+    reference, mode, correction = terms["reference"], terms.get("mode"), terms.get("correction", "full")
     # A sync round's sum is budgeted as one more worker's buffers.
     placements = place(layout, membership.capacities(), len(batches) + (mode == "sync"))
     lag = 0 if mode == "sync" else expected_lag(batches, reference)
     if mode == "bounded":
         lag = min(lag, terms["max_staleness"])
-    common = {"reference": reference, "lag": lag, "iterations": iterations}
+    common = {"reference": reference, "lag": lag, "iterations": iterations, "correction": correction}
     orders: dict[str, Header] = {}
     routes: list[Header] = []
     for placement in placements:

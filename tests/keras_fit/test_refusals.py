@@ -120,6 +120,8 @@ def test_fit_argument(one_server, name):
     [
         ({"mode": "asinc"}, "mean 'async'"),
         ({"max_staleness": 2}, 'needs mode="bounded"'),
+        ({"correction": "divided"}, "Did you mean 'divide'"),
+        ({"mode": "sync", "correction": "none"}, 'mode="sync" has none'),
         ({"mode": "bounded", "max_staleness": -1}, "from 0 up"),
     ],
 )

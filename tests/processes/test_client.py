@@ -161,3 +161,12 @@ def test_closing_frees_ports_and_shared_memory() -> None:
         assert held()[0] > ports
     del client
     until(lambda: held()[0] <= ports and held()[1] <= segments)
+
+
+@pytest.mark.parametrize(("correction", "weight"), [("none", -3), ("divide", -2.5)])
+def test_the_correction_reaches_the_shard(correction: str, weight: float) -> None:
+    with Client() as client:
+        client.declare({"w": [0]}, learning_rate=1, batch_size=1, correction=correction)
+        client.push({"w": [1]}, examples=2)
+        client._protocol.clocks = [[0]]  # as if another worker had made that push
+        assert client.push({"w": [1]})["w"] == weight

@@ -1,0 +1,35 @@
+"""The choice of correction, and what the clock makes of a very stale push."""
+
+import numpy as np
+import pytest
+
+from heteps.errors import HetepsError
+from heteps.optimizers.policy import Clock, known_correction
+from heteps.optimizers.sgd import SGD
+from heteps.servers.shard import Shard
+from tests.unit.shards import pull, push, spec
+
+
+@pytest.mark.parametrize(("correction", "steps"), [("none", [2, 0.5, 1, 4]), ("divide", [2, 0.5 / 2, 1, 4 / 3.5])])
+def test_the_simple_corrections_take_plain_weighted_steps(correction, steps):
+    shard, start, expected = Shard({**spec((SGD(), 1), lag=3), "correction": correction}), 0, 0
+    for examples, pulled_at, step in zip([128, 32, 64, 256], [0, 0, 128, 0], steps, strict=True):
+        sent = push([8], start=start, examples=examples, pulled_at=pulled_at, rate=0.125)
+        start, expected = shard.handle(sent)["clock"], expected - step
+        assert sent.into[0].view(np.float32) == pull(shard, 1) == np.float32(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "words"),
+    [("divided", "async", "Did you mean 'divide'"), (None, "bounded", "'None'"), ("none", "sync", "has none")],
+)
+def test_a_bad_correction_is_refused(name, mode, words):
+    with pytest.raises(HetepsError, match=words):
+        known_correction(name, mode)
+
+
+@pytest.mark.parametrize(
+    ("lag", "staleness", "refused"), [(0, 50, False), (2, 1000, True), (63, 250, False), (63, 1000, True)]
+)
+def test_too_stale_is_far_beyond_the_lag(lag, staleness, refused):
+    assert Clock(64, lag, examples=64 * 2000).too_stale(64 * (2000 - staleness)) == refused
