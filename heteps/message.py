@@ -13,7 +13,8 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.errors import HetepsError, JobFailed, NotFinite, ProtocolError
+from heteps import errors
+from heteps.errors import HetepsError, ProtocolError
 from heteps.layout import ALIGNMENT, aligned
 
 Header = dict[str, Any]
@@ -25,7 +26,6 @@ TRANSFER_BYTES = 4 << 20  # the most that one read or assignment moves
 
 _MAGIC = b"HTPS"
 _PREFIX = struct.Struct("<4sHI")  # magic, version, length of the header
-_ERRORS = {error.__name__: error for error in (JobFailed, NotFinite, ProtocolError)}
 
 
 class Request(NamedTuple):
@@ -50,10 +50,13 @@ def refusal(error: HetepsError) -> Header:
 
 
 def accepted(reply: Header) -> Header:
-    """The reply, or the error that it carries."""
-    if "error" in reply:
-        raise _ERRORS.get(reply["error"], HetepsError)(reply["message"])
-    return reply
+    """The reply, or the error that it carries, as the class of that name in `heteps.errors`."""
+    if "error" not in reply:
+        return reply
+    kind = getattr(errors, str(reply["error"]), None)
+    if not (isinstance(kind, type) and issubclass(kind, HetepsError)):
+        kind = HetepsError
+    raise kind.__new__(kind, str(reply.get("message")))  # past `__init__`, which may compose a message from parts
 
 
 def _frame(content: object) -> memoryview:

@@ -6,26 +6,33 @@ import socket
 from heteps import settings
 from heteps.address import Address
 from heteps.errors import LinkError
-from heteps.links.link import Link
+from heteps.links.link import OPENING_SECONDS, Link, Stream
 from heteps.links.rpc import GrpcStream
 from heteps.links.shared_memory import Segment
 from heteps.links.sockets import SocketStream
-from heteps.message import Request
+from heteps.message import Caller, Request
 
-_CONNECT_SECONDS = 5.0
 _log = logging.getLogger("heteps")
 
 
 def grpc_link(name: str, address: Address, timeout: float) -> Link:
-    return Link("grpc", f"{name} ({address})", GrpcStream(address, timeout), timeout)
+    """It opens at its first request, which raises LinkError if the server is absent or silent."""
+    return Link("grpc", f"{name} ({address})", GrpcStream(address, timeout), timeout, greet=_greet)
+
+
+def _greet(stream: Stream) -> None:
+    caller = Caller()
+    stream.write(caller.encode(Request({"op": "hello"})))
+    caller.decode(stream)
 
 
 def fastest_link(name: str, address: Address, timeout: float, segment: Segment | None, forced: str | None) -> Link:
     """Shared memory if the server can map `segment`, else the direct socket, else gRPC; or the one `forced`."""
     peer = f"{name} ({address})"
-    first = grpc_link(name, address, timeout)
+    patience = min(timeout, OPENING_SECONDS)
+    first = grpc_link(name, address, patience)
     hello = first.call(Request({"op": "hello"}))
-    patience = min(timeout, _CONNECT_SECONDS)
+    first.patience(timeout)
     for kind in ("shm", "socket"):
         if forced not in (None, kind):
             continue

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
@@ -54,7 +55,7 @@ class GrpcStream(_ChunkReader):
         self._timeout = timeout
         self._outgoing: queue.SimpleQueue[Sequence[memoryview] | None] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[bytes | OSError] = queue.SimpleQueue()
-        self._sent = 0
+        self._moved = 0.0  # when gRPC last took a chunk from us
         self._closed = False
         self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
         method: Any = self._channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
@@ -65,8 +66,12 @@ class GrpcStream(_ChunkReader):
             raise ConnectionError("the connection was closed")
         self._outgoing.put(parts)
 
+    def patience(self, seconds: float) -> None:
+        self._timeout = seconds
+
     def close(self) -> None:
         self._closed = True
+        self._incoming.put(b"")
         self._outgoing.put(None)
         self._channel.close()
         self._receiver.join(self._timeout)
@@ -74,7 +79,7 @@ class GrpcStream(_ChunkReader):
     def _send(self) -> Iterator[bytes]:
         for parts in iter(self._outgoing.get, None):
             for chunk in _chunks(parts):
-                self._sent += 1
+                self._moved = time.monotonic()
                 yield chunk
 
     def _receive(self, chunks: Iterable[bytes]) -> None:
@@ -86,17 +91,19 @@ class GrpcStream(_ChunkReader):
             self._incoming.put(ConnectionError(f"gRPC reports {error.code().name}"))
 
     def _take(self) -> bytes:
-        while True:
-            sent = self._sent
+        seconds = self._timeout
+        while not self._closed:
             try:
-                chunk = self._incoming.get(timeout=self._timeout)
+                chunk = self._incoming.get(timeout=seconds)
             except queue.Empty:
-                if self._sent == sent:  # otherwise a large request is still on its way
+                seconds = self._moved + self._timeout - time.monotonic()  # a large request may be on its way
+                if seconds <= 0:
                     raise TimeoutError from None
                 continue
             if isinstance(chunk, OSError):
                 raise chunk
             return chunk
+        return b""
 
 
 def serve(address: Address, converse: Callable[[Readable], Iterable[Sequence[memoryview]]]) -> tuple[grpc.Server, int]:

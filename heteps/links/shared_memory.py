@@ -4,6 +4,7 @@ The segment is an anonymous file, passed over a local socket. Receiving it prove
 same, and it vanishes with the last process that holds it, however that process ends.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -13,10 +14,12 @@ import weakref
 
 import numpy as np
 
+from heteps.links.sockets import hang_up
 from heteps.message import Buffer
 
 AVAILABLE = sys.platform == "linux" and hasattr(os, "memfd_create")
 _MAPPED = b"\1"
+_MAP_FIXED = 0x10
 
 
 class Segment:
@@ -27,13 +30,31 @@ class Segment:
             raise OSError("shared memory needs Linux")
         self._file = os.memfd_create("heteps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self._file)
-        os.posix_fallocate(self._file, 0, size)  # fail here, and not with SIGBUS in mid-step
-        fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        self.bytes = _map(self._file)
+        _reserve(self._file, size)
+        # Only the addresses are mmap's own. Given the file, it would keep it alive after `renew`.
+        self.bytes = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        _map_over(self.bytes, self._file)
+        self._offered: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+    def renew(self) -> None:
+        """Move onto fresh memory that no server has mapped. The addresses, contents and views stay as they are.
+
+        A server that wakes late then writes into the old memory. Every link over this segment is cut, since it
+        would read stale bytes. With no room for a second copy this raises OSError, and changes nothing.
+        """
+        with open(os.memfd_create("heteps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb") as fresh:
+            _reserve(fresh.fileno(), self.bytes.size)
+            fresh.write(self.bytes.data)
+            fresh.flush()
+            for connection in list(self._offered):
+                hang_up(connection)
+            _map_over(self.bytes, fresh.fileno())
+            os.dup2(fresh.fileno(), self._file, inheritable=False)
 
     def offer(self, name: str, timeout: float) -> socket.socket:
         """A connection to the server that listens as `name`, once it has mapped this segment."""
         connection = socket.socket(socket.AF_UNIX)
+        self._offered.add(connection)
         try:
             connection.settimeout(timeout)
             connection.connect("\0" + name)
@@ -63,6 +84,21 @@ def accept(connection: socket.socket) -> Buffer:
             os.close(file)
     connection.sendall(_MAPPED)
     return shared
+
+
+def _reserve(file: int, size: int) -> None:
+    os.posix_fallocate(file, 0, size)  # fail here, and not with SIGBUS in mid-step
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+
+
+def _map_over(memory: Buffer, file: int) -> None:
+    """Put `file` behind the addresses of `memory`, in one step. Python's mmap cannot choose an address."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    call.restype = ctypes.c_void_p
+    address = memory.ctypes.data
+    if call(address, memory.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, file, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _map(file: int) -> Buffer:

@@ -31,6 +31,10 @@ class SocketStream:
         except ValueError:  # closed by another thread
             return 0
 
+    def patience(self, seconds: float) -> None:
+        with suppress(OSError):  # closed, which the next read or write reports
+            self._socket.settimeout(seconds)
+
     def close(self) -> None:
         hang_up(self._socket)
         self._reader.close()

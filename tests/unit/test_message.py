@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heteps import message
-from heteps.errors import HetepsError, JobFailed, NotFinite, ProtocolError
+from heteps.errors import HetepsError, JobFailed, LinkError, NotFinite, ProtocolError, Unsupported
 from heteps.message import Answerer, Caller, Request, accepted, allocate, refusal
 
 
@@ -63,7 +63,7 @@ def test_shared_buffers_travel_as_offsets_beside_those_that_travel_inline():
     assert sum(map(len, (*parts, *reply))) < 100
 
 
-@pytest.mark.parametrize("kind", [HetepsError, JobFailed, NotFinite, ProtocolError])
+@pytest.mark.parametrize("kind", [HetepsError, JobFailed, LinkError, NotFinite, ProtocolError])
 def test_a_refusal_keeps_its_kind_and_fills_no_buffer(kind):
     caller, other, into = Caller(), answerer(), allocate(8)
     other.decode(Trickle(caller.encode(Request({}, into=[into])))).into[0][:] = 1
@@ -72,6 +72,18 @@ def test_a_refusal_keeps_its_kind_and_fills_no_buffer(kind):
         accepted(caller.decode(stream))
     assert raised.type is kind
     assert not into.any() and not stream.read()
+
+
+def test_a_refusal_is_not_composed_a_second_time():
+    with pytest.raises(Unsupported, match=r"^heteps does not support this\. Leave it out\.$"):
+        accepted(refusal(Unsupported("this", "Leave it out.")))
+
+
+@pytest.mark.parametrize("name", ["Unheard", "suggestion", "Iterable", "__class__", 3])
+def test_a_refusal_can_only_raise_an_error_of_heteps(name):
+    with pytest.raises(HetepsError, match="why") as raised:
+        accepted({"error": name, "message": "why"})
+    assert raised.type is HetepsError
 
 
 def test_a_truncated_request_is_never_handed_on():

@@ -1,0 +1,35 @@
+"""A listener with no server behind it, and links of each kind to it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+import pytest
+
+from heteps.links.dial import fastest_link
+from heteps.links.link import Link
+from heteps.links.listener import Listener
+from heteps.links.shared_memory import AVAILABLE, Segment
+from heteps.message import Header, Request
+from tests.processes.commands import DEADLINE
+from tests.processes.jobs import ANY_PORT
+
+needs_shared_memory = pytest.mark.skipif(not AVAILABLE, reason="shared memory needs Linux")
+every_link = pytest.mark.parametrize("kind", [pytest.param("shm", marks=needs_shared_memory), "socket", "grpc"])
+
+
+def echo(request: Request) -> Header:
+    for given, target in zip(request.buffers, request.into, strict=False):
+        target[:] = given
+    return request.header
+
+
+def listening(handle: Callable[[Request], Header] = echo, limit: int = 64 << 20) -> closing[Listener]:
+    return closing(Listener(ANY_PORT, handle, lambda: limit))
+
+
+@contextmanager
+def linked(listener: Listener, kind: str, segment: Segment | None = None) -> Iterator[Link]:
+    segment = segment or (Segment(4096) if kind == "shm" else None)
+    with closing(fastest_link("s-0", listener.address, DEADLINE, segment, kind)) as link:
+        assert link.kind == kind
+        yield link
