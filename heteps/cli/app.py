@@ -2,6 +2,7 @@
 
 import typer
 
+from heteps.cli.export import export
 from heteps.cli.plan import plan
 from heteps.cli.run import run
 from heteps.cli.server import server
@@ -19,3 +20,4 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(server)
 app.command()(plan)
 app.command()(status)
+app.command()(export)

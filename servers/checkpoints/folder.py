@@ -1,0 +1,83 @@
+"""The folder of a job's checkpoints, as the one server that writes there holds it."""
+
+import errno
+import fcntl
+import os
+import shutil
+from contextlib import ExitStack
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from heteps.errors import HetepsError
+from heteps.message import Header
+from heteps.servers.checkpoints import disk, series
+from heteps.servers.checkpoints.draft import Draft
+from heteps.servers.checkpoints.journal import Journal
+from heteps.servers.checkpoints.manifest import MANIFEST, STATE
+from heteps.servers.checkpoints.saved import Saved
+
+
+def _claim(path: Path) -> FileIO:
+    """The locked file. A folder that exists keeps its mode, since it may hold other things."""
+    if (path / MANIFEST).exists() and (path / STATE).exists():
+        raise HetepsError(f"{path} is one checkpoint. Give the folder that holds it.")
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    with ExitStack() as opened:
+        lock = opened.enter_context(disk.private(path / "heteps.lock", "a"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        for leftover in path.glob(disk.PARTIAL + "*"):
+            if leftover.is_dir():
+                shutil.rmtree(leftover, ignore_errors=True)
+            else:
+                leftover.unlink()
+        opened.pop_all()
+    return lock
+
+
+class Folder:
+    """One thread may write a checkpoint while others take notes or read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        try:
+            self._lock = _claim(self.path)
+        except BlockingIOError:
+            raise HetepsError(
+                f"Another running server keeps its checkpoints in {path}. Stop it, or choose another folder."
+            ) from None
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise HetepsError(f"Checkpoints cannot be kept in {path}: {reason}. Choose another folder.") from None
+        self._journal = Journal(self.path / "heteps.journal")
+
+    def begin(self, variables: list[list[Any]], state: Header) -> Draft:
+        """`variables` are as `Variable.to_wire` gives them. `state` is opaque, and comes back as it is now."""
+        self._require_lock()
+        return Draft(self.path, variables, state, self._publish)
+
+    def latest(self) -> Saved | None:
+        """The newest checkpoint whose checksums all hold. If there are some, but none to use, that is an error."""
+        return series.newest(self.path)
+
+    def note(self, entries: Header, *, afresh: bool = False) -> None:
+        """Add a batch to the journal, or with `afresh` replace the journal by it: all or nothing."""
+        self._require_lock()
+        self._journal.note(entries, afresh)
+
+    def notes(self) -> Header:
+        """The journal's whole batches, merged in order."""
+        return self._journal.notes()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _publish(self, finished: Path) -> None:
+        self._require_lock()
+        series.add(self.path, finished)
+
+    def _require_lock(self) -> None:
+        if self._lock.closed:
+            raise HetepsError(f"This server has closed {self.path}, and may no longer write there.")

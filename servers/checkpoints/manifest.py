@@ -1,0 +1,82 @@
+"""manifest.json: what a checkpoint holds, where, and with which checksums."""
+
+import hashlib
+import json
+import math
+from typing import Annotated, Any
+
+from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+STATE = "state.msgpack"
+_BLANK = "0" * 64  # stands for the manifest's own checksum while that is computed
+
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.]*$")]
+
+
+class Damaged(Exception):
+    """Says what is wrong with a checkpoint, as a clause."""
+
+
+class LaterFormat(Exception):
+    """Holds the format's number."""
+
+
+class File(BaseModel):
+    size: NonNegativeInt
+    sha256: str
+
+
+class Place(BaseModel):
+    file: FileName
+    key: str
+
+
+class Entry(BaseModel):
+    """One variable."""
+
+    position: NonNegativeInt
+    name: str
+    shape: tuple[NonNegativeInt, ...]
+    dtype: str
+    itemsize: NonNegativeInt
+    rule: dict[str, Any]
+    optimizer: int
+    tensors: dict[str, Place]  # the weights, and each slot by name
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def to_wire(self) -> list[Any]:
+        return [self.name, list(self.shape), self.dtype, self.itemsize, self.rule, self.optimizer]
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    sha256: str = _BLANK
+    files: dict[FileName, File]
+    variables: list[Entry]
+
+    def encode(self) -> bytes:
+        blank = self.model_copy(update={"sha256": _BLANK}).model_dump_json(indent=1).encode() + b"\n"
+        return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Manifest":
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError):
+            raise Damaged(f"{MANIFEST} is not JSON") from None
+        # Before all else, since a later format may change anything but this key.
+        version = content.get("format") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise LaterFormat(version)
+        try:
+            manifest = cls.model_validate(content)
+        except ValidationError:
+            raise Damaged(f"{MANIFEST} is not a manifest of format {FORMAT}") from None
+        if hashlib.sha256(text.replace(manifest.sha256.encode(), _BLANK.encode(), 1)).hexdigest() != manifest.sha256:
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        return manifest

@@ -1,0 +1,104 @@
+"""The numbered checkpoints of a folder: finding the newest good one, adding one, and removing old ones."""
+
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+
+from heteps.errors import HetepsError
+from heteps.servers.checkpoints import disk
+from heteps.servers.checkpoints.manifest import FORMAT, MANIFEST, Damaged, LaterFormat
+from heteps.servers.checkpoints.saved import Saved, manifest_in
+
+KEPT = 2
+_NAME = re.compile(r"checkpoint-([0-9]{8,})")
+_log = logging.getLogger("heteps")
+
+
+def _number(path: Path) -> int:
+    return int(match[1]) if (match := _NAME.fullmatch(path.name)) else 0
+
+
+def _listed(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((path for path in folder.iterdir() if _number(path) and path.is_dir()), key=_number, reverse=True)
+
+
+def _open(path: Path) -> Saved:
+    try:
+        return Saved(path)
+    except LaterFormat as later:
+        raise HetepsError(
+            f"The checkpoint {path} has format {later}, and this heteps reads up to format {FORMAT}. "
+            "Install the release that wrote it, or a later one."
+        ) from None
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it looks like one checkpoint, perhaps renamed or damaged, and not like a folder of them."""
+    return bool(_number(path) or (path / MANIFEST).exists()) and not _listed(path)
+
+
+def only(path: Path) -> Saved:
+    try:
+        return _open(path)
+    except Damaged as damage:
+        raise HetepsError(f"The checkpoint {path} is damaged: {damage}. Choose another.") from None
+
+
+def newest(folder: Path) -> Saved | None:
+    """It needs no lock and writes nothing, so a job may be running in `folder`."""
+    damaged: set[Path] = set()
+    # Listed afresh each time, since a checkpoint that was pruned meanwhile has newer ones.
+    while path := next((path for path in _listed(folder) if path not in damaged), None):
+        try:
+            return _open(path)
+        except Damaged as damage:
+            if path.exists():
+                damaged.add(path)
+                _log.warning("The checkpoint %s is damaged, and is passed over: %s.", path, damage)
+    if damaged:
+        raise HetepsError(
+            f"Every checkpoint in {folder} is damaged: {', '.join(sorted(path.name for path in damaged))}. "
+            "Restore one from a backup, or move them away to start afresh."
+        )
+    return None
+
+
+def add(folder: Path, finished: Path) -> None:
+    number = 1 + max(map(_number, folder.iterdir()), default=0)
+    added = finished.rename(folder / f"checkpoint-{number:08}")
+    disk.sync(folder)
+    try:
+        _prune([path for path in _listed(folder) if path != added])
+    except (OSError, HetepsError) as error:
+        _log.warning("Old checkpoints in %s could not be removed: %s", folder, error)
+
+
+def _prune(older: list[Path]) -> None:
+    good = 1
+    for path in older:
+        if good < KEPT:
+            good += path != older[-1] and _is_good(path)  # the last one's health decides nothing
+        elif _is_all_ours(path):
+            # Renamed first, so that neither a reader nor a restart meets half of it.
+            shutil.rmtree(path.rename(path.with_name(disk.PARTIAL + path.name)))
+
+
+def _is_good(path: Path) -> bool:
+    try:
+        Saved(path).close()
+    except Damaged as damage:
+        _log.warning("The checkpoint %s is damaged, so an older one is kept: %s.", path, damage)
+        return False
+    except LaterFormat:
+        return False
+    return True
+
+
+def _is_all_ours(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and set(os.listdir(path)) <= {MANIFEST, *manifest_in(path).files}
+    except (Damaged, LaterFormat):
+        return False

@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from heteps.servers.checkpoints import Folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with closing(Folder(tmp_path / "job")) as opened:
+        yield opened
