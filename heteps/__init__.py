@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING
 from heteps.errors import HetepsError
 
 if TYPE_CHECKING:
+    from heteps import testing
     from heteps.client import Client
     from heteps.strategy import Strategy
 
-__all__ = ["Client", "HetepsError", "Strategy"]
+__all__ = ["Client", "HetepsError", "Strategy", "testing"]
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that a server never loads TensorFlow."""
     if name == "Client":
         return import_module("heteps.client").Client
+    if name == "testing":
+        return import_module("heteps.testing")
     if name == "Strategy":
         if find_spec("tensorflow") is None:
             raise ImportError(

@@ -183,7 +183,7 @@ def load(path: Path) -> Cluster:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise HetepsError(f"{path} is over {units.show_bytes(MAX_FILE_BYTES)}: too large for a cluster file.")
-        return Cluster.model_validate(yaml.load(content, _Loader) or {})
+        return parse(yaml.load(content, _Loader) or {}, str(path))
     except OSError as error:
         raise HetepsError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -193,8 +193,13 @@ def load(path: Path) -> Cluster:
         raise HetepsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise HetepsError(f"{path} is nested too deeply for a cluster file.") from None
+
+
+def parse(content: object, source: str) -> Cluster:
+    try:
+        return Cluster.model_validate(content)
     except pydantic.ValidationError as error:
-        raise HetepsError(f"{path}: {_describe(error)}") from None
+        raise HetepsError(f"{source}: {_describe(error)}") from None
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:

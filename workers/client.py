@@ -63,7 +63,7 @@ def _rate(value: object) -> float:
     return float(value)
 
 
-def _floats(name: str, value: ArrayLike) -> NDArray[np.float32]:
+def floats(name: str, value: ArrayLike) -> NDArray[np.float32]:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -108,7 +108,7 @@ class NumpyClient(Position):
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise HetepsError("Give the variables as a dict from names to arrays.")
         # In order of name, so that workers agree however they built their dicts.
-        values = {name: _floats(name, variables[name]) for name in sorted(variables)}
+        values = {name: floats(name, variables[name]) for name in sorted(variables)}
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise HetepsError(f"The initial value of '{name}' holds NaN or infinity.")
@@ -148,7 +148,7 @@ class NumpyClient(Position):
         if not isinstance(gradients, Mapping) or gradients.keys() != set(self._names):
             raise HetepsError(f"Give push a dict with one gradient for each of {self._names}.")
         for index, variable in enumerate(buffers.layout.variables):
-            gradient = _floats(variable.name, gradients[variable.name])
+            gradient = floats(variable.name, gradients[variable.name])
             if gradient.shape != variable.shape:
                 raise HetepsError(
                     f"The gradient of '{variable.name}' has shape {gradient.shape}, not {variable.shape}."

@@ -91,8 +91,11 @@ class ArraySource(Source):
         self._order = order(len(self._arrays[0]), seed, shuffle=self._shuffle)
 
     def take(self, start: int, stop: int, until: int) -> Arrays:
-        rows, self.taken = self._order[start:stop], stop - start
-        return [array[rows] for array in self._arrays]
+        self.taken = stop - start
+        return self.rows(self._order[start:stop])
+
+    def rows(self, numbers: NDArray[np.intp]) -> Arrays:
+        return [array[numbers] for array in self._arrays]
 
 
 class _Batched(Source):

@@ -1,0 +1,176 @@
+"""`SimulatedCluster`: what a user says of a job, checked and handed to a run."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from heteps import cluster as cluster_file
+from heteps import optimizers, settings
+from heteps.cluster import Cluster
+from heteps.errors import HetepsError
+from heteps.message import Header
+from heteps.testing.checks import number
+from heteps.testing.faults import Fault
+from heteps.testing.hardware import described
+from heteps.testing.learners import FunctionLearner, Gradient, Learner
+from heteps.testing.run import Result, Run
+from heteps.testing.schedule import Schedule
+from heteps.testing.script import Course, Observer
+from heteps.workers.client import whole
+from heteps.workers.modes import mode_terms
+
+Each = float | Mapping[str, float] | None  # one value for all, or a dict by group or member
+
+
+class SimulatedCluster:
+    """A cluster in virtual time. Each `train` or `fit` is a new job on it, and one `seed` gives one result.
+
+    `cluster` is a cluster file's path, or its content as a dict. Else there are so many equal `servers` and
+    `workers`. That is what the job is told. What the machines really do is one value for all, or a dict by group
+    or member:
+
+    speed          Examples a second of a worker. By default each takes 10 ms over the batch that the file gives it.
+    overhead       Seconds of a worker's every step, whatever its batch.
+    jitter         The standard deviation of the logarithm of a step's time.
+    bandwidth      Of a network card in each direction, such as "25Gbit". By default the file's, else 10Gbit.
+    delay          Seconds that a message travels one way. A link has the mean of its two ends.
+    apply_seconds  Of a server's every push, whatever its size.
+    apply_rate     Bytes of gradient that a server applies in a second.
+    """
+
+    def __init__(
+        self,
+        cluster: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        *,
+        servers: int | None = None,
+        workers: int | None = None,
+        seed: int = 0,
+        faults: Iterable[Fault] = (),
+        timeout: float = settings.DEFAULT_TIMEOUT,
+        speed: Each = None,
+        overhead: Each = None,
+        jitter: Each = None,
+        bandwidth: str | Mapping[str, str] | None = None,
+        delay: Each = None,
+        apply_seconds: Each = None,
+        apply_rate: Each = None,
+    ) -> None:
+        self._cluster = _chosen(cluster, servers, workers)
+        self._seed = whole("seed", seed, least=0)
+        self._timeout = settings.timeout(number("timeout", timeout))
+        self._schedule = Schedule(self._cluster, faults)
+        self._hardware = described(
+            self._cluster,
+            self._schedule.servers,
+            self._schedule.workers,
+            speed=speed,
+            overhead=overhead,
+            jitter=jitter,
+            bandwidth=bandwidth,
+            delay=delay,
+            apply_seconds=apply_seconds,
+            apply_rate=apply_rate,
+        )
+
+    def train(
+        self,
+        gradient: Gradient,
+        weights: Mapping[str, ArrayLike],
+        examples: int,
+        optimizer: str = "sgd",
+        *,
+        learning_rate: float | Callable[[int], float] | None = None,
+        batch_size: int = 32,
+        epochs: int = 1,
+        shuffle: bool = True,
+        mode: str = "async",
+        max_staleness: float | None = None,
+        correction: str = "full",
+        observe: Observer | None = None,
+        every: int | None = None,
+        **settings: Any,
+    ) -> Result:
+        """Train float32 arrays. `gradient(weights, rows)` returns the mean gradient of each over those examples.
+
+        The weights that it is given are read-only, and valid until it returns. The optimizer and its `settings` are
+        those of `Client.declare`, and the modes those of `Strategy`. `learning_rate` may be a function of the
+        iteration. `observe(weights, examples, seconds)` sees the true weights at each epoch's end, and with `every`
+        also each time that so many more examples are applied.
+        """
+        rule = optimizers.named(optimizer, settings)
+        rate = _schedule(rule.default_rate if learning_rate is None else learning_rate)
+        terms = mode_terms(mode, max_staleness, correction)
+        course = _course(examples, epochs, batch_size, terms, shuffle, observe, every)
+        return self._run(course, FunctionLearner(gradient, weights, rule, rate))
+
+    def fit(
+        self,
+        model: Any,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        batch_size: int = 32,
+        epochs: int = 1,
+        shuffle: bool = True,
+        mode: str = "async",
+        max_staleness: float | None = None,
+        correction: str = "full",
+        observe: Observer | None = None,
+        every: int | None = None,
+    ) -> Result:
+        """Train a compiled Keras model on arrays, with its own `train_step`. The rest is as in `train`.
+
+        The model holds the true weights while `observe` runs, and afterwards. Its optimizer stays unused.
+        """
+        if find_spec("tensorflow") is None:
+            raise HetepsError("Simulating a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
+        from heteps.testing.keras_learner import KerasLearner
+
+        terms = mode_terms(mode, max_staleness, correction)
+        with KerasLearner(model, x, y, sample_weight, whole("batch_size", batch_size), mode) as learner:
+            return self._run(_course(learner.examples, epochs, batch_size, terms, shuffle, observe, every), learner)
+
+    def _run(self, course: Course, learner: Learner) -> Result:
+        return Run(self._cluster, self._hardware, self._schedule, self._seed, self._timeout, course, learner).finish()
+
+
+def _chosen(given: object, servers: int | None, workers: int | None) -> Cluster:
+    if given is None:
+        counts = {"server": servers, "worker": workers}
+        given = {f"{r}s": {r: {"replicas": 1 if n is None else whole(f"{r}s", n)}} for r, n in counts.items()}
+    elif servers is not None or workers is not None:
+        raise HetepsError("`cluster` already says how many members there are. Leave out `servers` and `workers`.")
+    if isinstance(given, str | os.PathLike):
+        return cluster_file.load(Path(given))
+    if not isinstance(given, Mapping):
+        raise HetepsError(f"Give `cluster` as a cluster file's path, or its content as a dict, not {given!r}.")
+    return cluster_file.parse(dict(given), "The cluster")
+
+
+def _schedule(rate: float | Callable[[int], float]) -> Callable[[int], float]:
+    if callable(rate):
+        return lambda iteration: number(f"learning_rate at iteration {iteration}", rate(iteration))
+    constant = number("learning_rate", rate)
+    return lambda iteration: constant
+
+
+def _course(
+    examples: int,
+    epochs: int,
+    reference: int,
+    terms: Header,
+    shuffle: bool,
+    observe: Observer | None,
+    every: int | None,
+) -> Course:
+    if observe is not None and not callable(observe):
+        raise HetepsError("Give `observe` as a function of the weights, the examples applied and the seconds.")
+    if every is not None and observe is None:
+        raise HetepsError("`every` says how often `observe` is called. Give both, or neither.")
+    sizes = whole("examples", examples), whole("epochs", epochs), whole("batch_size", reference)
+    return Course(*sizes, terms, bool(shuffle), observe, None if every is None else whole("every", every))

@@ -1,0 +1,117 @@
+"""One Keras model that stands in for every worker's, with the step that `fit` uses."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from heteps.errors import HetepsError, Unsupported
+from heteps.message import Header
+from heteps.testing.learners import Learner, Rows
+from heteps.workers.buffers import Buffers
+from heteps.workers.keras import logs, private, support, variables
+from heteps.workers.keras.mirror import Mirror
+from heteps.workers.keras.sources import ArraySource
+from heteps.workers.keras.step import Step
+from heteps.workers.protocol import Update
+
+
+class _Strategy(tf.distribute.Strategy):  # type: ignore[misc]
+    """It only lets a step hand over its gradients: there is no job to join, and no custom loop."""
+
+    def __init__(self) -> None:
+        super().__init__(private.Extended(self, self, lambda variable: None))
+
+    def step(self, function: Any) -> Any:
+        return function()
+
+    def take(self, update: private.Update) -> None:
+        raise Unsupported("a custom loop in the simulator", "Override `train_step`, or use `train`.")
+
+
+class KerasLearner(Learner):
+    """Use it as a context. Afterwards the model is an ordinary one again, with a fresh optimizer."""
+
+    def __init__(self, model: Any, x: Any, y: Any, sample_weight: Any, reference: int, mode: str) -> None:
+        _check(model, mode)
+        if not private.are_arrays((x, y, sample_weight)):
+            raise Unsupported("simulating on data other than arrays", "Give `fit` NumPy arrays.")
+        self._model = model
+        self._source = ArraySource(private.packed_arrays(x, y, sample_weight, None), lambda _: reference, False)
+        self.examples = self._source.length or 0
+        self._attached = ExitStack()
+        self._last: dict[str, Any] = {}
+        self._own_strategy = private.strategy_of_optimizer(model.optimizer)
+        try:
+            self._step = step = Step(_Strategy(), model, self._source)
+            support.check_built(model)
+            shared = variables.of_model(model, step.optimizer, set(step.trained), step.written)
+        except BaseException:
+            private.adopt(model.optimizer, self._own_strategy)
+            raise
+        super().__init__([each.described for each in shared])
+        Mirror(shared, self.initial).capture()
+        self._current = self.buffers()
+        self._mirror = Mirror(shared, self._current)
+        self._metrics = logs.metric_state(model)
+
+    def __enter__(self) -> Self:
+        self._model.reset_metrics()
+        self._attach()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._attached.close()
+        self._mirror.constrain()
+        private.set_iterations(self._model.optimizer, 0)
+        private.adopt(self._model.optimizer, self._own_strategy)
+
+    def step(self, worker: str, buffers: Buffers, rows: Rows, iteration: int, *, first: bool) -> Update:
+        pushed = slice(self.layout.pushed_size)
+        self._current.weight_bytes[pushed] = buffers.weight_bytes[pushed]
+        self._mirror.refresh()
+        corrections = [] if first else self._mirror.constrain()
+        outcome = self._step(iteration, self._source.rows(rows), usual=False)
+        for index, values in (*self._mirror.deltas(), *zip(self._step.trained, outcome.gradients, strict=True)):
+            self.stage(worker, buffers, index, values)
+        metrics, self._metrics, self._last = outcome.metrics - self._metrics, outcome.metrics, outcome.logs
+        return Update(outcome.rate, len(rows), metrics=metrics.tobytes(), corrections=corrections)
+
+    def logs(self, settled: Header) -> Header:
+        self._model.reset_metrics()
+        self._metrics = start = logs.metric_state(self._model)
+        merged = logs.merged(self._model, start, settled["metrics"], {}) or logs.plain(self._last)
+        self._model.reset_metrics()
+        return merged
+
+    @contextmanager
+    def showing(self, buffers: Buffers) -> Iterator[Any]:
+        """The model holds the weights too, and may be evaluated."""
+        self._current.weight_bytes[:] = buffers.weight_bytes
+        self._attached.close()
+        self._mirror.constrain()
+        yield self._model.get_weights()
+        self._attach()
+
+    def _attach(self) -> None:
+        self._attached.enter_context(self._mirror.attached(self._step.only_read))
+        self._metrics = logs.metric_state(self._model)
+
+
+def _check(model: Any, mode: str) -> None:
+    if not isinstance(model, keras.Model):
+        raise HetepsError(
+            f"Give `fit` a compiled Keras model, not {type(model).__name__}. For a function, use `train`."
+        )
+    support.check_compiled(model, mode)
+    optimizer = private.inner(model.optimizer)
+    # Each worker would need a state of its own for these.
+    for setting in ("gradient_accumulation_steps", "use_ema"):
+        if getattr(optimizer, setting):
+            raise Unsupported(f"{setting} in the simulator", "Leave it out.")
+    if optimizer is not model.optimizer:
+        raise Unsupported("loss scaling in the simulator", "Compile with auto_scale_loss=False.")
+    if int(private.raw_iterations(optimizer)):
+        raise Unsupported("simulating with an optimizer that has made steps", "Compile the model with a new one.")

@@ -1,0 +1,71 @@
+"""Virtual time, and the processes that live in it."""
+
+import heapq
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+Action = Callable[..., object]
+
+
+class Loop:
+    """Events run in order of time, and then in the order that they were scheduled."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Action, tuple[Any, ...]]] = []
+        self._numbers = count()
+        self._stopped = False
+
+    def at(self, time: float, action: Action, *arguments: Any) -> None:
+        heapq.heappush(self._events, (time, next(self._numbers), action, arguments))
+
+    def after(self, seconds: float, action: Action, *arguments: Any) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._numbers), action, arguments))
+
+    def run(self) -> None:
+        """Until `stop`, or until nothing is left to happen. An action's exception ends it too."""
+        events = self._events
+        while events and not self._stopped:
+            self.now, _, action, arguments = heapq.heappop(events)
+            action(*arguments)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+
+class Process:
+    """One life of a member. Whatever it does goes through `do`, so that it can be paused and killed."""
+
+    def __init__(self, loop: Loop, name: str) -> None:
+        self.loop = loop
+        self.name = name
+        self.alive = True
+        self._pauses = 0
+        self._held: list[tuple[Action, tuple[Any, ...]]] = []
+        self._at_exit: list[Action] = []
+
+    def do(self, action: Action, *arguments: Any) -> None:
+        if self._pauses:
+            self._held.append((action, arguments))
+        elif self.alive:
+            action(*arguments)
+
+    def pause(self) -> None:
+        self._pauses += 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        held, self._held = self._held, []
+        for action, arguments in held:
+            self.do(action, *arguments)
+
+    def at_exit(self, action: Action) -> None:
+        self._at_exit.append(action)
+
+    def exit(self) -> None:
+        """Its tasks are never resumed, so they get no chance to tidy up."""
+        if self.alive:
+            self.alive = False
+            for action in self._at_exit:
+                action()

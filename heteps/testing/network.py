@@ -1,0 +1,221 @@
+"""Links that behave like TCP, and carry the bytes of the product's own codec."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from heteps.errors import HetepsError, LinkError, ProtocolError
+from heteps.message import Answerer, Caller, Header, Request, refusal
+from heteps.testing.loop import Loop, Process
+from heteps.testing.machines import Machine
+
+Respond = Callable[[Header], None]
+Handler = Callable[[Request, Respond], None]  # it responds once: at once, or later
+
+BREAK_SECONDS = 0.02  # from the loss of a message until its caller sees a broken link
+_TIME = struct.Struct("<d")
+
+
+class Fate(NamedTuple):
+    lost: bool = False
+    late: float = 0.0  # seconds
+    copies: Sequence[float] = ()  # how much later each arrives
+
+
+class Interference(Protocol):
+    def fate(self, sender: str, receiver: str, request: Header, *, reply: bool) -> Fate | None:
+        """What befalls a message as it leaves, if anything."""
+
+    def holds(self, sender: str, receiver: str, release: Callable[[], None]) -> bool:
+        """Whether a message cannot arrive now. If so, `release` is called once it may try again."""
+
+
+class Listener(NamedTuple):
+    process: Process
+    handle: Handler
+    limit: Callable[[], int]  # of a request's bytes
+    calls: dict["Call", None]  # those that it has yet to answer
+    idle: dict[Process, list[tuple[Caller, Answerer]]]  # connections, by their caller
+
+
+class Network:
+    """An address is the name of a machine. `interference` never touches what a machine sends to itself."""
+
+    def __init__(self, loop: Loop, machines: dict[str, Machine], interference: Interference | None = None) -> None:
+        self.loop = loop
+        self.machines = machines
+        self.interference = interference
+        self.listeners: dict[str, Listener] = {}
+        self.messages = 0
+        self.trace = hashlib.sha256()  # of each message's time of arrival, ends and header
+
+    def listen(self, process: Process, handle: Handler, limit: Callable[[], int]) -> None:
+        listener = self.listeners[process.name] = Listener(process, handle, limit, {}, {})
+
+        def close() -> None:
+            del self.listeners[process.name]
+            for call in listener.calls:
+                call.refuse("the connection was closed")
+
+        process.at_exit(close)
+
+    def call(self, process: Process, address: str, request: Request, respond: Respond) -> "Call":
+        """`respond` is called later, once, unless the call is abandoned."""
+        call = Call(self, process, address, request.header, respond)
+        call.start(request)
+        return call
+
+    def call_now(self, address: str, request: Request) -> Header:
+        """From outside the simulation, in no time and with no trace. For requests that are answered at once."""
+        replies: list[Header] = []
+        if address in self.listeners:
+            self.listeners[address].handle(request, replies.append)
+        return replies[0] if replies else refusal(LinkError(f"{address} does not answer."))
+
+
+class Call:
+    """One request and its reply, on a connection of their own. Only a whole exchange leaves that fit for reuse."""
+
+    def __init__(self, network: Network, process: Process, address: str, header: Header, respond: Respond) -> None:
+        self.address = address
+        self._network, self._process, self._header = network, process, header
+        self._respond: Respond | None = respond
+        self._parts: list[memoryview] = []  # the request, until it is read
+        self._waiting = 2  # cards that the message in flight has yet to pass
+
+    def start(self, request: Request) -> None:
+        listener = self._network.listeners.get(self.address)
+        if listener is None:
+            self.refuse("the connection was refused")
+            return
+        idle = listener.idle.get(self._process)
+        self._caller, self._answerer = idle.pop() if idle else (Caller(), Answerer(listener.limit))
+        self._listener, self._parts = listener, self._caller.encode(request)
+        listener.calls[self] = None
+        self._transmit(self._process, listener.process, self._parts, reply=False)
+
+    def abandon(self) -> None:
+        """The request may still arrive, as it was when it was sent."""
+        self._respond = None
+        self._parts[:] = _copied(self._parts)
+
+    def refuse(self, why: str) -> None:
+        delay = self._network.machines[self._process.name].delay
+        self._network.loop.after(2 * delay, self._refused, why)
+
+    def _refused(self, why: str) -> None:
+        held, again = self._network.interference, partial(self._refused, why)
+        if not (held and held.holds(self.address, self._process.name, again)):
+            self._process.do(self._fail, why)
+
+    def _fail(self, why: str) -> None:
+        if respond := self._respond:
+            self.abandon()
+            respond(refusal(LinkError(f"{self.address} cannot be reached: {why}.")))
+
+    def _transmit(self, sender: Process, receiver: Process, parts: list[memoryview], *, reply: bool) -> None:
+        network = self._network
+        if sender is receiver:
+            network.loop.after(0.0, self._arrive, sender, receiver, parts, reply)
+            return
+        source, target = network.machines[sender.name], network.machines[receiver.name]
+        size = len(parts[0]) + sum(map(len, parts[1:])) * (source if reply else target).inflation
+        passed = partial(self._passed, sender, receiver, parts, reply, (source.delay + target.delay) / 2)
+        self._waiting = 2
+        source.outgoing.carry(size, passed)
+        target.incoming.carry(size, passed)
+
+    def _passed(self, sender: Process, receiver: Process, parts: list[memoryview], reply: bool, delay: float) -> None:
+        self._waiting -= 1
+        if self._waiting:
+            return
+        network, loop = self._network, self._network.loop
+        if not sender.alive:  # it died in mid-message
+            self._break("the connection was closed")
+            return
+        interference = network.interference
+        if interference and (fate := interference.fate(sender.name, receiver.name, self._header, reply=reply)):
+            delay += fate.late
+            for late in fate.copies:
+                loop.after(delay + late, self._copy(parts), sender, receiver)
+            if fate.lost:
+                self._break("the connection was reset")
+                return
+        loop.after(delay, self._arrive, sender, receiver, parts, reply)
+
+    def _break(self, why: str) -> None:
+        self._listener.calls.pop(self, None)
+        self._network.loop.after(BREAK_SECONDS, self._refused, why)
+
+    def _copy(self, parts: list[memoryview]) -> Callable[[Process, Process], None]:
+        """The same request on another connection, whose reply nobody reads."""
+        copy = Call(self._network, self._process, self.address, self._header, lambda reply: None)
+        copy._listener, copy._answerer = self._listener, Answerer(self._listener.limit)
+        copy._parts, copy._respond = _copied(parts), None
+        return partial(copy._arrive, parts=copy._parts, reply=False)
+
+    def _arrive(self, sender: Process, receiver: Process, parts: list[memoryview], reply: bool) -> None:
+        network = self._network
+        if network.interference and network.interference.holds(
+            sender.name, receiver.name, partial(self._arrive, sender, receiver, parts, reply)
+        ):
+            return
+        network.messages += 1
+        network.trace.update(_TIME.pack(network.loop.now) + f"{sender.name} {receiver.name}".encode() + parts[0])
+        receiver.do(self._read_reply if reply else self._read_request, parts)
+
+    def _read_request(self, parts: list[memoryview]) -> None:
+        try:
+            request = self._answerer.decode(_Reader(parts))
+        except ProtocolError as error:
+            self._answer(refusal(error))
+            return
+        self._parts = []
+        # Half of what comes and goes, so that a push and a pull cost as much as a push with its reply.
+        if size := sum([buffer.size for buffer in (*request.buffers, *request.into)]) / 2:
+            wait = self._network.machines[self.address].serve(size)
+            self._network.loop.after(wait, self._listener.process.do, self._handle, request)
+        else:
+            self._handle(request)
+
+    def _handle(self, request: Request) -> None:
+        try:
+            self._listener.handle(request, self._answer)
+        except HetepsError as error:
+            self._answer(refusal(error))
+
+    def _answer(self, reply: Header) -> None:
+        self._listener.calls.pop(self, None)
+        if self._respond:
+            self._transmit(self._listener.process, self._process, self._answerer.encode(reply), reply=True)
+
+    def _read_reply(self, parts: list[memoryview]) -> None:
+        if respond := self._respond:
+            self._respond = None
+            reply = self._caller.decode(_Reader(parts))
+            self._listener.idle.setdefault(self._process, []).append((self._caller, self._answerer))
+            respond(reply)
+
+
+class _Reader:
+    """A message's parts as a stream, with no copy on the way."""
+
+    def __init__(self, parts: list[memoryview]) -> None:
+        self._parts = parts[::-1]
+
+    def readinto(self, target: memoryview, /) -> int:
+        while self._parts:
+            part = self._parts.pop()
+            if len(part) > len(target):
+                self._parts.append(part[len(target) :])
+                part = part[: len(target)]
+            if size := len(part):
+                target[:size] = part
+                return size
+        return 0
+
+
+def _copied(parts: list[memoryview]) -> list[memoryview]:
+    return [memoryview(bytes(part)) for part in parts]

@@ -1,0 +1,87 @@
+"""One job, from its first join to its report."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+from heteps.cluster import Cluster
+from heteps.errors import JobFailed
+from heteps.optimizers.batches import batch_sizes
+from heteps.testing.checks import group_of
+from heteps.testing.faults import Fault
+from heteps.testing.hardware import STEP_SECONDS, Hardware
+from heteps.testing.injector import Injector
+from heteps.testing.learners import Learner
+from heteps.testing.loop import Loop, Process
+from heteps.testing.members import Members
+from heteps.testing.network import Network
+from heteps.testing.schedule import Schedule
+from heteps.testing.script import Course, Script
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a simulated job ends with."""
+
+    weights: Any = field(repr=False)  # the true ones: a dict from `train`, and a list from `fit`
+    report: dict[str, Any] = field(repr=False)  # what `--report` writes
+    seconds: float  # virtual
+    messages: int
+    fired: dict[Fault, int]
+    trace: str  # a digest of every message's time, ends and header, and of the final weights
+
+
+class Run:
+    """Each use of chance has a stream of its own, so that a fault changes neither the data's order nor the jitter."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        hardware: Hardware,
+        schedule: Schedule,
+        seed: int,
+        timeout: float,
+        course: Course,
+        learner: Learner,
+    ) -> None:
+        self._loop = loop = Loop()
+        self.machines = {name: hardware.machine(loop, name) for name in schedule.servers | schedule.workers}
+        self._hardware, self._schedule, self._learner = hardware, schedule, learner
+        self._network = Network(loop, self.machines)
+        self._members = Members(self._network, cluster, timeout)
+        self._script = Script(loop, course, learner, random.Random(f"{seed} data"), self._compute, self._members.peek)
+        self._noise = {name: random.Random(f"{seed} jitter {name}") for name in schedule.workers}
+        usual = {group_of(n): size for n, size in batch_sizes(cluster.worker_members, course.reference).items()}
+        self._speeds = {name: usual.get(group_of(name), course.reference) / STEP_SECONDS for name in schedule.workers}
+        self._speeds |= hardware.speed
+        self._processes: dict[str, Process] = {}
+        for name in (*cluster.server_members, *cluster.worker_members):
+            self._start(name)
+        self._injector = Injector(loop, schedule.faults, random.Random(f"{seed} faults"), self._processes, self._start)
+        self._network.interference = self._injector if schedule.faults else None
+
+    def finish(self) -> Result:
+        self._loop.run()
+        report, final = self._members.report(), self._script.final
+        if report["error"] or final is None:
+            raise JobFailed(report["error"] or f"No worker was left at {self._loop.now:g} s, and epochs were.")
+        trace = self._network.trace
+        trace.update(final.weight_bytes.data)
+        with self._learner.showing(final) as weights:
+            fired = self._injector.fired
+            return Result(weights, report, report["seconds"], self._network.messages, fired, trace.hexdigest())
+
+    def _start(self, name: str) -> None:
+        process = self._processes[name] = Process(self._loop, name)
+        if name in self._schedule.servers:
+            self._members.start_server(process)
+        else:
+            self._members.start_worker(process, self._script.run)
+
+    def _compute(self, worker: str, examples: int) -> float:
+        """Jitter is log-normal, with a mean of 1."""
+        seconds = self._hardware.overhead.get(worker, 0.0) + examples / self._speeds[worker]
+        if jitter := self._hardware.jitter.get(worker):
+            seconds *= math.exp(self._noise[worker].gauss(-jitter * jitter / 2, jitter))
+        return self.machines[worker].work(seconds)

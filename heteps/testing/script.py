@@ -1,0 +1,92 @@
+"""The training script that every simulated worker runs."""
+
+import math
+import random
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from heteps.message import Header
+from heteps.testing.learners import Learner
+from heteps.testing.loop import Loop
+from heteps.workers.buffers import Buffers
+from heteps.workers.passes import Batch, order
+from heteps.workers.protocol import Protocol
+
+Observer = Callable[[Any, int, float], object]  # of the true weights, the examples applied and the virtual time
+
+
+@dataclass(frozen=True)
+class Course:
+    examples: int
+    epochs: int
+    reference: int
+    terms: Header  # of the declaration: the mode and the correction
+    shuffle: bool = True
+    observe: Observer | None = None
+    every: int | None = None  # examples between observations. Each epoch's end is one too
+
+
+class Script:
+    """`compute` says how long a worker takes over so many examples.
+
+    `peek` puts the true weights into buffers, in no time, by way of a worker's protocol. It says whether it could.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        course: Course,
+        learner: Learner,
+        chance: random.Random,
+        compute: Callable[[str, int], float],
+        peek: Callable[[Protocol, Buffers], bool],
+    ) -> None:
+        self.final: Buffers | None = None  # the true weights, once the last epoch has ended
+        self._loop, self._course, self._learner, self._compute, self._peek = loop, course, learner, compute, peek
+        self._seeds = [chance.getrandbits(32) for _ in range(course.epochs)]
+        self._order = lru_cache(2)(lambda seed: order(course.examples, seed, shuffle=course.shuffle))
+        self._logs: dict[int, Header] = {}
+        self._observed = 0
+        self._true = learner.buffers()
+
+    def run(self, name: str, protocol: Protocol) -> Generator[Any, Any, None]:
+        """Yields what the protocol yields, and the seconds that each gradient takes."""
+        course, buffers = self._course, self._learner.buffers()
+        yield from protocol.declare(buffers, course.reference, course.terms)
+        for epoch, seed in enumerate(self._seeds):
+            terms = {"examples": course.examples, "shuffle": course.shuffle, "epoch": epoch, "epochs": course.epochs}
+            current = yield from protocol.open_pass(terms, seed)
+            steps = epoch * math.ceil(course.examples / course.reference)
+            while batch := (yield from protocol.next_batch(current, lambda: self._loop.now)):
+                rows = self._order(current.seed)[batch.start : batch.stop]
+                yield self._compute(name, len(rows))
+                counted = batch.round[0] if batch.round else current.counted
+                update = self._learner.step(name, buffers, rows, steps + counted // course.reference, first=not counted)
+                yield from protocol.push(update, batch)
+                if course.every:
+                    self._observe_on_the_way(protocol, epoch, batch, course.every)
+            yield from protocol.pull(frozen=False)
+            if epoch not in self._logs:
+                assert current.settled
+                self._logs[epoch] = self._learner.logs(current.settled)
+                self._observe(buffers, (epoch + 1) * course.examples)
+                if epoch + 1 == course.epochs:
+                    self.final = buffers
+            yield from protocol.share({"logs": self._logs[epoch]})
+
+    def _observe_on_the_way(self, protocol: Protocol, epoch: int, batch: Batch, every: int) -> None:
+        counted = batch.of.counted
+        if batch.round and counted < batch.round[1]:  # the round is not applied yet
+            return
+        examples = epoch * self._course.examples + counted
+        due = examples // every > self._observed // every and counted < self._course.examples
+        if due and self._peek(protocol, self._true):
+            self._observe(self._true, examples)
+
+    def _observe(self, buffers: Buffers, examples: int) -> None:
+        self._observed = examples
+        if self._course.observe:
+            with self._learner.showing(buffers) as weights:
+                self._course.observe(weights, examples, self._loop.now)
