@@ -9,6 +9,7 @@ from typing import Self
 from heteps import settings
 from heteps.address import LOOPBACK, Address
 from heteps.errors import HetepsError
+from heteps.links import tokens
 from heteps.servers.server import Server
 from heteps.workers.client import NumpyClient
 from heteps.workers.connection import Connection
@@ -32,7 +33,8 @@ class Client(NumpyClient):
         if address:
             addresses = Address.parse_list(address)
         else:
-            self._embedded = Server(Address(LOOPBACK, 0), seconds)
+            with tokens.when_lacking("private"):
+                self._embedded = Server(Address(LOOPBACK, 0), seconds)
             addresses = [self._embedded.address]
         try:
             super().__init__(Connection(addresses, name or settings.text(settings.NAME), seconds))

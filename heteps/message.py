@@ -6,7 +6,7 @@ ends have mapped travels as its offset.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgpack
@@ -20,11 +20,13 @@ from heteps.layout import ALIGNMENT, aligned
 Header = dict[str, Any]
 Buffer = NDArray[np.uint8]
 
-VERSION = 1
+MAGIC = b"HTPS"
+VERSION = 2
 MAX_HEADER_BYTES = 16 << 20
+MAX_BUFFERS = 1 << 16
 TRANSFER_BYTES = 4 << 20  # the most that one read or assignment moves
+PIECE_BYTES = 1 << 20  # the most that a server writes at once, and a chunk of gRPC
 
-_MAGIC = b"HTPS"
 _PREFIX = struct.Struct("<4sHI")  # magic, version, length of the header
 
 
@@ -59,11 +61,36 @@ def accepted(reply: Header) -> Header:
     raise kind.__new__(kind, str(reply.get("message")))  # past `__init__`, which may compose a message from parts
 
 
+def pieces(parts: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """The same bytes, in groups of at most PIECE_BYTES. A part that must be cut starts a group."""
+    piece: list[memoryview] = []
+    size = 0
+    for part in parts:
+        for start in range(0, len(part), PIECE_BYTES):
+            cut = part[start : start + PIECE_BYTES]
+            if size + len(cut) > PIECE_BYTES:
+                yield piece
+                piece, size = [], 0
+            piece.append(cut)
+            size += len(cut)
+    yield piece
+
+
+def read_exactly(stream: Readable, size: int) -> bytearray:
+    content = bytearray(size)
+    _fill(stream, memoryview(content))
+    return content
+
+
 def _frame(content: object) -> memoryview:
     packed = msgpack.packb(content)
-    if len(packed) > MAX_HEADER_BYTES:
-        raise ProtocolError(f"A header of {len(packed):,} bytes is over the limit of {MAX_HEADER_BYTES:,}.")
-    return memoryview(_PREFIX.pack(_MAGIC, VERSION, len(packed)) + packed)
+    _check_header(len(packed))
+    return memoryview(_PREFIX.pack(MAGIC, VERSION, len(packed)) + packed)
+
+
+def _check_header(size: int) -> None:
+    if size > MAX_HEADER_BYTES:
+        raise ProtocolError(f"A header of {size:,} bytes is over the limit of {MAX_HEADER_BYTES:,}.")
 
 
 def _fill(stream: Readable, target: memoryview) -> None:
@@ -75,17 +102,15 @@ def _fill(stream: Readable, target: memoryview) -> None:
 
 
 def _read_frame(stream: Readable) -> Any:
-    prefix = bytearray(_PREFIX.size)
-    _fill(stream, memoryview(prefix))
-    magic, version, length = _PREFIX.unpack(prefix)
-    if magic != _MAGIC or length > MAX_HEADER_BYTES:
+    magic, version, length = _PREFIX.unpack(read_exactly(stream, _PREFIX.size))
+    if magic != MAGIC:
         raise ProtocolError("That is not a heteps message.")
     if version != VERSION:
         raise ProtocolError(
             f"Protocol version {version} met version {VERSION}. Install the same heteps on every member."
         )
-    packed = bytearray(length)
-    _fill(stream, memoryview(packed))
+    _check_header(length)
+    packed = read_exactly(stream, length)
     try:
         return msgpack.unpackb(packed)
     except (ValueError, TypeError) as error:
@@ -127,24 +152,28 @@ class Caller:
 
 
 class Answerer:
-    """The answering end of a connection. It reuses one block of memory, of at most `limit()` bytes."""
+    """The answering end of a connection. `room` lends the memory for a request, of at most `limit()` bytes."""
 
-    def __init__(self, limit: Callable[[], int], shared: Buffer | None = None) -> None:
+    def __init__(
+        self,
+        limit: Callable[[], int],
+        shared: Buffer | None = None,
+        room: Callable[[Header, int], Buffer] = lambda header, size: allocate(size),
+    ) -> None:
         self._limit = limit
         self._shared = shared if shared is not None else allocate(0)
-        self._scratch = allocate(0)
+        self._room = room
         self._owed: list[memoryview] = []
 
     def decode(self, stream: Readable) -> Request:
         """The next request, once all of it has arrived."""
-        content = _read_frame(stream)
-        try:
-            header, places, reply_places = content
-            buffers = self._resolve([*places, *reply_places])
-        except (ValueError, TypeError) as error:
-            raise ProtocolError(f"A message is malformed: {error}.") from None
-        if not isinstance(header, dict):
-            raise ProtocolError("A message is malformed: its header is not a map.")
+        match _read_frame(stream):
+            case [dict() as header, list() as places, list() as reply_places]:
+                buffers = self._resolve(header, places + reply_places)
+            case [_, list(), list()]:
+                raise _malformed("its header is not a map")
+            case _:
+                raise _malformed("it is not a header and two lists of buffers")
         given, into = buffers[: len(places)], buffers[len(places) :]
         for (_, offset), buffer in zip(places, given, strict=True):
             if offset is None:
@@ -153,24 +182,36 @@ class Answerer:
         return Request(header, given, into)
 
     def encode(self, reply: Header) -> list[memoryview]:
-        return [_frame(reply)] if "error" in reply else [_frame(reply), *self._owed]
+        owed, self._owed = self._owed, []
+        return [_frame(reply)] if "error" in reply else [_frame(reply), *owed]
 
-    def _resolve(self, places: Sequence[tuple[int, int | None]]) -> list[Buffer]:
-        for size, offset in places:
-            if not isinstance(size, int) or size < 0:
-                raise ValueError("a buffer has no valid size")
-            if offset is not None and (offset % 4 or not 0 <= offset <= self._shared.size - size):
-                raise ValueError("a buffer lies outside the shared memory")
-        needed = sum(aligned(size) for size, offset in places if offset is None)
-        if needed > self._scratch.size:
-            if needed > self._limit():
-                raise ValueError(f"its {needed:,} bytes are over the limit of {self._limit():,}")
-            self._scratch = allocate(needed)
+    def _resolve(self, header: Header, places: list[Any]) -> list[Buffer]:
+        if len(places) > MAX_BUFFERS:
+            raise _malformed(f"its {len(places):,} buffers are over the limit of {MAX_BUFFERS:,}")
+        needed = sum(map(self._inline_bytes, places))
+        if needed and needed > (limit := self._limit()):
+            raise _malformed(f"its {needed:,} bytes are over the limit of {limit:,}")
+        block = self._room(header, needed)
         buffers, used = [], 0
         for size, offset in places:
             if offset is None:
-                buffers.append(self._scratch[used : used + size])
+                buffers.append(block[used : used + size])
                 used += aligned(size)
             else:
                 buffers.append(self._shared[offset : offset + size])
         return buffers
+
+    def _inline_bytes(self, place: object) -> int:
+        """Check one buffer's size and offset, and say how much room it needs."""
+        if not isinstance(place, list) or len(place) != 2 or type(place[0]) is not int or place[0] < 0:
+            raise _malformed("a buffer has no valid size")
+        size, offset = place
+        if offset is None:
+            return aligned(size)
+        if type(offset) is not int or offset % 4 or not 0 <= offset <= self._shared.size - size:
+            raise _malformed("a buffer lies outside the shared memory")
+        return 0
+
+
+def _malformed(why: str) -> ProtocolError:
+    return ProtocolError(f"A message is malformed: {why}.")

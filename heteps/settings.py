@@ -10,14 +10,39 @@ NAME = "HETEPS_NAME"
 LINK = "HETEPS_LINK"
 TIMEOUT = "HETEPS_TIMEOUT"
 SUPERVISED = "HETEPS_SUPERVISED"  # set by `heteps run`, which draws the progress and names who is missing
+BUFFERS = "HETEPS_BUFFERS"
+TOKEN = "HETEPS_TOKEN"
+TOKEN_FILE = "HETEPS_TOKEN_FILE"
+LOCAL_TOKEN = "HETEPS_LOCAL_TOKEN"  # set by `heteps run`, when the user has given no token
+TLS_CA = "HETEPS_TLS_CA"
+TLS_CERT = "HETEPS_TLS_CERT"
+TLS_KEY = "HETEPS_TLS_KEY"
+TLS_MUTUAL = "HETEPS_TLS_MUTUAL"
+TLS_NAME = "HETEPS_TLS_NAME"
 
 LINKS = ("shm", "socket", "grpc")
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_BUFFERS = 8
 
 
 def text(variable: str) -> str | None:
     """A variable's value; an empty one counts as unset."""
     return os.environ.get(variable, "").strip() or None
+
+
+def switch(variable: str) -> bool:
+    value = (text(variable) or "0").lower()
+    if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise HetepsError(f"{variable} must be 1 or 0, not '{value}'.")
+    return value in ("1", "true", "yes", "on")
+
+
+def buffers() -> int:
+    """How many large requests of workers a server holds at once."""
+    value = text(BUFFERS) or str(DEFAULT_BUFFERS)
+    if not value.isdecimal() or not int(value):
+        raise HetepsError(f"{BUFFERS} must be a whole number above 0, not '{value}'.")
+    return int(value)
 
 
 def link() -> str | None:

@@ -12,6 +12,7 @@ from heteps.cli import options
 from heteps.errors import HetepsError, Unsupported
 from heteps.launch import report as reports
 from heteps.launch.fleet import LISTENING
+from heteps.links import tokens
 from heteps.servers.server import Offer, Server
 
 T = TypeVar("T")
@@ -36,6 +37,9 @@ def server(
     bandwidth: Annotated[str | None, Option(metavar="10Gbit", help="Of this machine's network.")] = None,
     share: Annotated[float | None, Option(metavar="N", help="Its part of the model, against the others'.")] = None,
     device: Annotated[str, Option(metavar="cpu", help="Where shards are kept.")] = "cpu",
+    insecure: Annotated[
+        bool, Option("--insecure", help="Listen beyond loopback with no HETEPS_TOKEN, and so admit anyone.")
+    ] = False,
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
@@ -68,7 +72,9 @@ def server(
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: signals.append(number))
-    running = Server(address, settings.timeout(timeout), offer, others, chosen)
+    tokens.adopt(others)
+    with tokens.when_lacking("insecure" if insecure else "loopback"):
+        running = Server(address, settings.timeout(timeout), offer, others, chosen)
     try:
         print(f"{LISTENING}{running.address}", flush=True)
         while not signals and not running.wait(0.05):

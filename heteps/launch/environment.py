@@ -1,15 +1,44 @@
 """What each member of a local cluster is started with."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from heteps import machine, settings
 from heteps.cluster import Cluster, Group
 from heteps.errors import HetepsError
+from heteps.links import keyring, tls, tokens
 
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_TOKENS = (settings.TOKEN, settings.TOKEN_FILE, settings.LOCAL_TOKEN)
+
+
+@contextmanager
+def job_token() -> Iterator[None]:
+    """Hold the job's token in the launcher's environment, which its members inherit: the user's, else a new one."""
+    given = tokens.given()
+    before = {variable: os.environ.pop(variable) for variable in _TOKENS if variable in os.environ}
+    variable = settings.TOKEN if given else settings.LOCAL_TOKEN
+    os.environ[variable] = given or tokens.make()
+    try:
+        yield
+    finally:
+        del os.environ[variable]
+        os.environ.update(before)
+        keyring.sweep()  # after servers that were killed
 
 
 def check_local(cluster: Cluster) -> None:
+    settings.buffers()
+    if secured := tls.configured():
+        secured.context(listening=True)
+    groups: dict[str, Group] = {**cluster.servers, **cluster.workers}
+    for name in groups:
+        if variable := next((variable for variable in _TOKENS if variable in groups[name].env), None):
+            raise HetepsError(
+                f"The env of {name} sets {variable}, but a job has one token. Remove it, and heteps run makes one; "
+                "or set it in the shell."
+            )
     for name, group in cluster.workers.items():
         for key in ("gpu", "accelerators"):
             if group.replicas and getattr(group, key):

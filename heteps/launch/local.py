@@ -29,6 +29,7 @@ def run(cluster: Cluster, script: Sequence[str], timeout: float, to: Path | None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
                 stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.append(got)))
+        stack.enter_context(environment.job_token())
         display = stack.enter_context(Display(timeout))
         with Fleet(cluster, timeout, display) as fleet:
             job = _Job(fleet, display, timeout, signals)

@@ -78,13 +78,16 @@ class Link:
     def _abandon(self, error: BaseException) -> NoReturn:
         self.close()
         if isinstance(error, TimeoutError):
-            raise LinkError(
-                f"{self._peer} has not answered for {self._timeout:g} s. "
-                "Check that it is running, or raise --timeout (HETEPS_TIMEOUT)."
-            ) from None
+            raise silence(self._peer, self._timeout) from None
         if isinstance(error, OSError | EOFError):
             raise LinkError(f"{self._peer} cannot be reached: {error}. Check that it is running.") from None
         raise error
+
+
+def silence(peer: str, seconds: float) -> LinkError:
+    return LinkError(
+        f"{peer} has not answered for {seconds:g} s. Check that it is running, or raise --timeout (HETEPS_TIMEOUT)."
+    )
 
 
 def call_all(calls: Sequence[tuple[Link, Request]]) -> list[Header]:

@@ -1,90 +1,141 @@
 """A server's end of all three links."""
 
+import logging
 import secrets
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+import sys
+import threading
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing, suppress
 
+from heteps import settings
 from heteps.address import Address
-from heteps.errors import HetepsError, ProtocolError
-from heteps.links import rpc, shared_memory
+from heteps.errors import HetepsError
+from heteps.links import handshake, rpc, shared_memory, tls, tokens, watchdog
+from heteps.links.conversation import Conversation, Service
+from heteps.links.pool import Pool
 from heteps.links.sockets import SocketStream, hang_up
 from heteps.links.threads import spawn
-from heteps.message import Answerer, Buffer, Header, Readable, Request, refusal
+from heteps.message import Buffer, Header, Readable, Request
 
-_HANDSHAKE_SECONDS = 10.0
+POOL_BYTES = 64 << 20
+MOST_STRANGERS = 256  # connections in mid-handshake
+_MOST_COMPLAINTS = 20
 _STOP_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
+_log = logging.getLogger("heteps")
 
 
 class Listener:
     """Gives each request, from any link, to `handle`, on a thread that belongs to its connection.
 
     The address is gRPC's. The direct socket takes a second port, which the system picks and `hello` tells.
+    A request's buffers are lent: `handle` must copy what it keeps.
     """
 
     def __init__(self, address: Address, handle: Callable[[Request], Header], limit: Callable[[], int]) -> None:
         self._handle = handle
-        self._limit = limit
+        self._service = Service(self._answer, limit, Pool(settings.buffers(), POOL_BYTES), Pool(sys.maxsize, 0))
+        self._tls = tls.configured()
+        self._context = self._tls and self._tls.context(listening=True)
         self._connections: set[socket.socket] = set()
-        try:
-            # One address, not a name: gRPC is content to bind any one of those that a name stands for.
-            family, *_, (host, *_) = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
-            socket.create_server((host, address.port), family=family).close()  # gRPC would not say why
-            direct = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-            self._sockets = [direct]
-            self._hello: Header = {"socket": direct.getsockname()[1], "shm": None}
-            if shared_memory.AVAILABLE:
-                self._hello["shm"] = f"heteps-{secrets.token_hex(16)}"
-                self._sockets.append(shared_memory.listen(self._hello["shm"]))
-            self._grpc, port = rpc.serve(Address(str(host), address.port), self._converse)
-        except (OSError, RuntimeError) as error:
-            why = str(getattr(error, "strerror", None) or "the port is taken").partition(" (while")[0]
-            raise HetepsError(
-                f"Cannot listen on {address}: {why}. Give --listen another address, or port 0 for any free port."
-            ) from None
-        self.address = Address(str(host), port)
+        self._strangers = threading.Semaphore(MOST_STRANGERS)
+        self._complaints: set[tuple[str, str]] = set()
+        self._closed = threading.Event()
+        with ExitStack() as stack:
+            try:
+                self._bind(address, stack)
+            except (OSError, RuntimeError) as error:
+                why = str(getattr(error, "strerror", None) or "the port is taken").partition(" (while")[0]
+                raise HetepsError(
+                    f"Cannot listen on {address}: {why}. Give --listen another address, or port 0 for any free port."
+                ) from None
+            stack.enter_context(tokens.announced(self.address, self._token))
+            self._watchdog = stack.enter_context(closing(watchdog.Watchdog()))
+            self._grpc.start()
+            self._open = stack.pop_all()
         self._acceptors = [spawn(self._accept, listening) for listening in self._sockets]
 
     def close(self) -> None:
+        self._closed.set()
         for connection in (*self._sockets, *self._connections.copy()):
             hang_up(connection)
+        self._service.for_workers.close()
+        self._service.for_servers.close()
         self._grpc.stop(grace=0.2).wait(_STOP_SECONDS)
-        for listening, acceptor in zip(self._sockets, self._acceptors, strict=True):
-            listening.close()
+        self._open.close()
+        for acceptor in self._acceptors:
             acceptor.join(_STOP_SECONDS)
 
-    def _accept(self, listening: socket.socket) -> None:
-        with suppress(OSError):
-            while True:
-                spawn(self._serve, listening.accept()[0])
-
-    def _serve(self, connection: socket.socket) -> None:
-        self._connections.add(connection)
-        with suppress(OSError), connection:
-            connection.settimeout(_HANDSHAKE_SECONDS)
-            shared = shared_memory.accept(connection) if connection.family == socket.AF_UNIX else None
-            # An idle worker is no fault. The coordinator has the deadline for a silent one.
-            with closing(SocketStream(connection, timeout=None)) as stream:
-                for parts in self._converse(stream, shared):
-                    stream.write(parts)
-        self._connections.discard(connection)
-
-    def _converse(self, stream: Readable, shared: Buffer | None = None) -> Iterator[Sequence[memoryview]]:
-        answerer = Answerer(self._limit, shared)
-        while True:
-            try:
-                request = answerer.decode(stream)
-            except EOFError:
-                return
-            except ProtocolError as error:  # what follows cannot be framed, so the connection ends
-                yield answerer.encode(refusal(error))
-                return
-            yield answerer.encode(self._answer(request))
+    def _bind(self, address: Address, stack: ExitStack) -> None:
+        # One address, not a name: gRPC is content to bind any one of those that a name stands for.
+        family, *_, (found, *_) = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
+        host = str(found)
+        self._token = tokens.for_listening(Address(host, address.port))
+        socket.create_server((host, address.port), family=family).close()  # gRPC would not say why
+        direct = stack.enter_context(socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN))
+        self._sockets = [direct]
+        self._hello: Header = {"socket": direct.getsockname()[1], "shm": None}
+        if shared_memory.AVAILABLE:
+            self._hello["shm"] = f"heteps-{secrets.token_hex(16)}"
+            self._sockets.append(stack.enter_context(shared_memory.listen(self._hello["shm"])))
+        self._grpc, port = rpc.bind(Address(host, address.port), self._tls, self._converse)
+        self.address = Address(host, port)
 
     def _answer(self, request: Request) -> Header:
-        try:
-            return self._hello if request.header.get("op") == "hello" else self._handle(request)
-        except HetepsError as error:
-            return refusal(error)
-        except (LookupError, TypeError, ValueError) as error:
-            return refusal(ProtocolError(f"A request is malformed: {error!r}."))
+        return self._hello if request.header.get("op") == "hello" else self._handle(request)
+
+    def _accept(self, listening: socket.socket) -> None:
+        while not self._closed.is_set():
+            try:
+                spawn(self._serve, listening.accept()[0])
+            except (OSError, RuntimeError):  # closed; or out of files or threads, which passes
+                self._closed.wait(_RETRY_SECONDS)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with suppress(OSError), ExitStack() as stack:
+            stack.enter_context(connection)
+            local = connection.family == socket.AF_UNIX
+            if local:
+                shared_memory.check_same_user(connection)
+            elif self._context:  # the first read shakes hands, under the watchdog
+                connection = self._context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+            stream = stack.enter_context(closing(SocketStream(connection, timeout=None)))
+            self._connections.add(connection)
+            stack.callback(self._connections.discard, connection)
+            if self._closed.is_set():
+                return
+            who = "this machine" if local else connection.getpeername()[0]
+            attach = (lambda: shared_memory.accept(connection)) if local else None
+            replies = self._converse(stream, who, lambda: hang_up(connection), attach, stream.drain)
+            for parts in stack.enter_context(closing(replies)):
+                stream.write(parts)
+
+    def _converse(
+        self,
+        stream: Readable,
+        who: str,
+        cut: Callable[[], object],
+        attach: Callable[[], Buffer] | None = None,
+        drain: Callable[[], None] | None = None,
+    ) -> Generator[Sequence[memoryview], None, None]:
+        """All that is written on one connection. `attach` maps its shared memory, and `drain` follows a refusal."""
+        with suppress(EOFError), self._watchdog.watching(stream, cut) as watched:
+            if not self._strangers.acquire(blocking=False):
+                return
+            try:
+                if why := (yield from handshake.admit(watched, self._token)):
+                    self._complain(who, why)
+                    return
+                shared = attach() if attach else None
+            finally:
+                self._strangers.release()
+            watched.admitted = True
+            yield from Conversation(self._service, watched, shared).replies()
+            if drain:
+                drain()
+
+    def _complain(self, who: str, why: str) -> None:
+        if (who, why) not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
+            self._complaints.add((who, why))
+            _log.warning("heteps: the server at %s refused a caller from %s: %s.", self.address, who, why)

@@ -3,35 +3,40 @@
 import os
 import queue
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Any, cast
+from urllib.parse import unquote
 
 import grpc
 
 from heteps.address import Address
 from heteps.links.threads import DaemonExecutor, spawn
-from heteps.message import Readable
+from heteps.links.tls import Tls
+from heteps.links.watchdog import HANDSHAKE_SECONDS
+from heteps.message import PIECE_BYTES, Readable, pieces
 
-CHUNK_BYTES = 1 << 20
+# From one stream, who is at its other end and how to cut it, to the pieces that are written on it.
+Converse = Callable[[Readable, str, Callable[[], object]], Generator[Sequence[memoryview], None, None]]
+
 _SERVICE, _METHOD = "heteps.Server", "Exchange"
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # by default two servers would share a port without an error
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new attempt must not inherit the last one's back-off
 ]
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", PIECE_BYTES),
+    ("grpc.server_handshake_timeout_ms", int(1000 * HANDSHAKE_SECONDS)),
+    ("grpc.max_connection_idle_ms", int(1000 * HANDSHAKE_SECONDS)),  # of one with no stream
+    # A fixed window. The adaptive one grows until gRPC buffers megabytes of each request that waits its turn.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
+]
 
 # A forked child, such as a data loader, never uses our streams. gRPC's handlers would log a line at each fork.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
-
-def _chunks(parts: Sequence[memoryview]) -> Iterator[bytes]:
-    if sum(map(len, parts)) <= CHUNK_BYTES:
-        yield b"".join(parts)
-        return
-    for part in parts:
-        for start in range(0, len(part), CHUNK_BYTES):
-            yield bytes(part[start : start + CHUNK_BYTES])
 
 
 class _ChunkReader:
@@ -43,21 +48,26 @@ class _ChunkReader:
         if not self._rest:
             self._rest = memoryview(self._next_chunk())
         count = min(len(target), len(self._rest))
-        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        target[:count] = self._rest[:count]
+        self._rest = self._rest[count:] or memoryview(b"")  # an empty view would keep its chunk
         return count
 
 
 class GrpcStream(_ChunkReader):
     """The calling side. A thread receives for it, because gRPC has no deadline for one message of a stream."""
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: Address, tls: Tls | None, timeout: float) -> None:
         super().__init__(self._take)
         self._timeout = timeout
         self._outgoing: queue.SimpleQueue[Sequence[memoryview] | None] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[bytes | OSError] = queue.SimpleQueue()
         self._moved = 0.0  # when gRPC last took a chunk from us
         self._closed = False
-        self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        if tls:
+            named = [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
+            self._channel = grpc.secure_channel(f"dns:///{address}", tls.channel_credentials(), [*_OPTIONS, *named])
+        else:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
         method: Any = self._channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
         self._receiver = spawn(self._receive, method(self._send()))
 
@@ -78,9 +88,9 @@ class GrpcStream(_ChunkReader):
 
     def _send(self) -> Iterator[bytes]:
         for parts in iter(self._outgoing.get, None):
-            for chunk in _chunks(parts):
+            for piece in pieces(parts):
                 self._moved = time.monotonic()
-                yield chunk
+                yield b"".join(piece)
 
     def _receive(self, chunks: Iterable[bytes]) -> None:
         try:
@@ -106,19 +116,19 @@ class GrpcStream(_ChunkReader):
         return b""
 
 
-def serve(address: Address, converse: Callable[[Readable], Iterable[Sequence[memoryview]]]) -> tuple[grpc.Server, int]:
-    """Start a server, and return it with its port. `converse` turns one stream's requests into replies."""
+def bind(address: Address, tls: Tls | None, converse: Converse) -> tuple[grpc.Server, int]:
+    """A server that is yet to be started, and its port."""
 
     def exchange(chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            for parts in converse(_ChunkReader(lambda: next(chunks, b""))):
-                yield from _chunks(parts)
-        except grpc.RpcError:  # the caller has gone
-            return
+        who = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+        replies = converse(_ChunkReader(lambda: next(chunks, b"")), who, context.cancel)
+        with suppress(grpc.RpcError), closing(replies):  # the caller may go at any time
+            for parts in replies:
+                yield b"".join(parts)
 
     methods: dict[str, Any] = {_METHOD: grpc.stream_stream_rpc_method_handler(exchange)}
     handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
-    server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=_OPTIONS)
-    port = server.add_insecure_port(str(address))
-    server.start()
-    return server, port
+    server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=_OPTIONS + _SERVER_OPTIONS)
+    if tls:
+        return server, server.add_secure_port(str(address), tls.server_credentials())
+    return server, server.add_insecure_port(str(address))

@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import socket
+import struct
 import sys
 import weakref
 
@@ -20,6 +21,7 @@ from heteps.message import Buffer
 AVAILABLE = sys.platform == "linux" and hasattr(os, "memfd_create")
 _MAPPED = b"\1"
 _MAP_FIXED = 0x10
+_PEER = struct.Struct("iII")  # process, user, group
 
 
 class Segment:
@@ -51,20 +53,32 @@ class Segment:
             _map_over(self.bytes, fresh.fileno())
             os.dup2(fresh.fileno(), self._file, inheritable=False)
 
-    def offer(self, name: str, timeout: float) -> socket.socket:
-        """A connection to the server that listens as `name`, once it has mapped this segment."""
-        connection = socket.socket(socket.AF_UNIX)
+    def offer(self, connection: socket.socket) -> None:
+        """Have the server at the other end map this segment."""
         self._offered.add(connection)
-        try:
-            connection.settimeout(timeout)
-            connection.connect("\0" + name)
-            socket.send_fds(connection, [_MAPPED], [self._file])
-            if connection.recv(1) != _MAPPED:
-                raise ConnectionError("the server did not map the memory")
-        except OSError:
-            connection.close()
-            raise
-        return connection
+        socket.send_fds(connection, [_MAPPED], [self._file])
+        if connection.recv(1) != _MAPPED:
+            raise ConnectionError("the server did not map the memory")
+
+
+def connect(name: str, timeout: float) -> socket.socket:
+    """A connection to the server that listens as `name`."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(timeout)
+        connection.connect("\0" + name)
+        check_same_user(connection)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def check_same_user(connection: socket.socket) -> None:
+    """Both ends do this, since a socket in the abstract namespace has no permissions."""
+    _, user, _ = _PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    if user != os.geteuid():
+        raise PermissionError(f"it runs as another user, {user}")
 
 
 def listen(name: str) -> socket.socket:
@@ -78,7 +92,9 @@ def accept(connection: socket.socket) -> Buffer:
     try:
         if not files or not fcntl.fcntl(files[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise ConnectionError("no sealed memory was offered")
-        shared = _map(files[0])
+        if not os.fstat(files[0]).st_size:
+            raise ConnectionError("the memory that was offered is empty")
+        shared = np.frombuffer(mmap.mmap(files[0], 0), np.uint8)
     finally:
         for file in files:
             os.close(file)
@@ -99,7 +115,3 @@ def _map_over(memory: Buffer, file: int) -> None:
     address = memory.ctypes.data
     if call(address, memory.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, file, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _map(file: int) -> Buffer:
-    return np.frombuffer(mmap.mmap(file, 0), np.uint8)

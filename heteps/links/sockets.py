@@ -1,9 +1,13 @@
 """The direct link: a plain socket, read straight into the destination."""
 
 import socket
+import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 
+from heteps.message import pieces
+
+_DRAIN_BYTES = 64 << 10
 _MOST_PARTS = 512  # under every system's limit for one sendmsg
 
 
@@ -17,6 +21,10 @@ class SocketStream:
         self._reader = connection.makefile("rb")
 
     def write(self, parts: Sequence[memoryview]) -> None:
+        if isinstance(self._socket, ssl.SSLSocket):  # which has no sendmsg
+            for piece in pieces(parts):
+                self._socket.sendall(piece[0] if len(piece) == 1 else b"".join(piece))
+            return
         left = list(parts)
         while left:
             sent = self._socket.sendmsg(left[:_MOST_PARTS])
@@ -27,9 +35,15 @@ class SocketStream:
 
     def readinto(self, target: memoryview, /) -> int | None:
         try:
-            return self._reader.readinto(target)
+            return self._reader.readinto1(target)
         except ValueError:  # closed by another thread
             return 0
+
+    def drain(self) -> None:
+        """Write no more, and drop what still comes. A caller in mid-request would else miss why it was refused."""
+        socket.socket.shutdown(self._socket, socket.SHUT_WR)
+        while socket.socket.recv(self._socket, _DRAIN_BYTES):
+            pass
 
     def patience(self, seconds: float) -> None:
         with suppress(OSError):  # closed, which the next read or write reports
@@ -44,4 +58,4 @@ class SocketStream:
 def hang_up(connection: socket.socket) -> None:
     """Wake any thread that is blocked on the socket."""
     with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # an SSLSocket's own would first switch TLS off

@@ -1,14 +1,18 @@
 """A listener with no server behind it, and links of each kind to it."""
 
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import pytest
 
+from heteps.links import shared_memory
 from heteps.links.dial import fastest_link
-from heteps.links.link import Link
+from heteps.links.link import Link, Stream
 from heteps.links.listener import Listener
+from heteps.links.rpc import GrpcStream
 from heteps.links.shared_memory import AVAILABLE, Segment
+from heteps.links.sockets import SocketStream
 from heteps.message import Header, Request
 from tests.processes.commands import DEADLINE
 from tests.processes.jobs import ANY_PORT
@@ -33,3 +37,12 @@ def linked(listener: Listener, kind: str, segment: Segment | None = None) -> Ite
     with closing(fastest_link("s-0", listener.address, DEADLINE, segment, kind)) as link:
         assert link.kind == kind
         yield link
+
+
+def raw_stream(listener: Listener, kind: str) -> closing[Stream]:
+    """A connection on which nothing has been said yet."""
+    if kind == "grpc":
+        return closing(GrpcStream(listener.address, None, DEADLINE))
+    if kind == "shm":
+        return closing(SocketStream(shared_memory.connect(listener._hello["shm"], DEADLINE), DEADLINE))
+    return closing(SocketStream(socket.create_connection((listener.address.host, listener._hello["socket"])), DEADLINE))

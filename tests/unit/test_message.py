@@ -97,7 +97,7 @@ def test_a_truncated_request_is_never_handed_on():
     ("data", "words"),
     [
         (b"GET / HTTP/1.1\r\n", "not a heteps message"),
-        (frame([], length=2**31), "not a heteps message"),
+        (frame([], length=2**31), "over the limit of 16,777,216"),
         (frame([], version=99), "Install the same heteps"),
         (frame(b"\xc1"), "could not be decoded"),
         (frame(b"\x91" * 5000), "could not be decoded"),

@@ -1,0 +1,85 @@
+"""One admitted connection at a server: its requests, one after another, and the memory that each is read into."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from heteps import settings
+from heteps.errors import HetepsError, ProtocolError
+from heteps.links.pool import Pool
+from heteps.links.watchdog import Watched
+from heteps.message import Answerer, Buffer, Header, Request, allocate, pieces, refusal
+
+SMALL_BYTES = 256 << 10  # a request up to this size has its connection's own memory, and never waits
+BETWEEN_SERVERS = ("copy", "fetch")
+
+
+class Service(NamedTuple):
+    """What all of a listener's conversations share."""
+
+    handle: Callable[[Request], Header]
+    limit: Callable[[], int]
+    for_workers: Pool
+    # It never makes a request wait. A push that holds memory here may be waiting for its copy on another server,
+    # whose pushes are waiting for theirs here.
+    for_servers: Pool
+
+
+class Conversation:
+    def __init__(self, service: Service, stream: Watched, shared: Buffer | None) -> None:
+        self._service = service
+        self._stream = stream
+        self._answerer = Answerer(service.limit, shared, self._room)
+        self._own = allocate(0)
+        self._loan: tuple[Pool, Buffer] | None = None
+        stream.in_the_way = self._in_the_way
+
+    def replies(self) -> Iterator[Sequence[memoryview]]:
+        """What is to be written, a piece at a time. It raises EOFError when the caller has gone."""
+        try:
+            while True:
+                self._stream.stop()
+                yield from self._exchange()
+                self._give_back()
+        except HetepsError as error:  # what follows cannot be framed, so the connection ends
+            self._give_back()
+            self._stream.start()
+            yield self._answerer.encode(refusal(error))
+        finally:
+            self._give_back()
+            self._stream.in_the_way = bool  # the cycle would keep the shared memory mapped
+
+    def _exchange(self) -> Iterator[Sequence[memoryview]]:
+        request = self._answerer.decode(self._stream)
+        self._stream.stop()
+        for piece in pieces(self._answerer.encode(self._answer(request))):
+            self._stream.start()
+            yield piece
+            piece.clear()  # an idle connection must not keep a block alive that the pool has let go
+
+    def _answer(self, request: Request) -> Header:
+        try:
+            return self._service.handle(request)
+        except HetepsError as error:
+            return refusal(error)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            return refusal(ProtocolError(f"A request is malformed: {error!r:.500}."))
+
+    def _room(self, header: Header, size: int) -> Buffer:
+        if size <= SMALL_BYTES:
+            if size > self._own.size:
+                self._own = allocate(size)
+            return self._own
+        pool = self._service.for_servers if header.get("op") in BETWEEN_SERVERS else self._service.for_workers
+        self._stream.stop()
+        self._loan = pool, pool.borrow(size, settings.DEFAULT_TIMEOUT)
+        self._stream.start()
+        return self._loan[1]
+
+    def _give_back(self) -> None:
+        loan, self._loan = self._loan, None
+        if loan:
+            loan[0].give_back(loan[1])
+
+    def _in_the_way(self) -> bool:
+        loan = self._loan
+        return bool(loan and loan[0].waiting)
