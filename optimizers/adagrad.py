@@ -39,16 +39,17 @@ class Adagrad(Optimizer):
     def update(
         self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
     ) -> None:
-        keep = step.keep_or_smooth()
-        factors = tuple(map(np.float32, (step.weight**2, keep, (1 - keep) * step.rate, self.epsilon)))
-        _sweep(self._motion(step), factors, weights, slots[0], slots[1], gradient, reply)
+        keep = step.keep(0)
+        factors = tuple(map(np.float32, (step.weight**2, keep, 1 - keep, step.rate, self.epsilon)))
+        _sweep(self._motion(step, 0), factors, weights, slots[0], slots[1], gradient, reply)
 
 
 @kernel
 def _sweep(motion: Any, factors: Any, w: Floats, a: Floats, m: Floats, g: Floats, reply: Floats) -> None:
-    k_squared, keep, gain, epsilon = factors
+    k_squared, keep, take, rate, epsilon = factors
     for i in range(w.size):
         gradient = g[i]
         a[i] = total = a[i] + k_squared * gradient * gradient
-        m[i] = direction = flush(keep * m[i] + gain * gradient / np.sqrt(total + epsilon))
-        w[i], reply[i] = move(w[i], direction, motion)
+        fresh = rate * gradient / np.sqrt(total + epsilon)
+        m[i] = direction = flush(keep * m[i] + take * fresh)
+        w[i], reply[i] = move(w[i], direction, fresh, motion)

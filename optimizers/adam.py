@@ -16,8 +16,9 @@ from heteps.optimizers.rule import Floats, Optimizer
 class Adam(Optimizer):
     """m += (1 - keep) * (g - m);  v += (1 - beta_2^k) * (k * g^2 - v).
 
-    The direction is rate * m / (sqrt(v) + epsilon), corrected for the part of each moment that is still
-    its initial zero. The factor k on g^2 gives every batch size the variance of a reference batch.
+    The direction is rate * m / (sqrt(v) + epsilon), corrected for the moments' initial zeros as on one machine.
+    A stretched m fills more slowly than that, which is the warm-up that a fleet needs.
+    The factor k on g^2 gives every batch size the variance of a reference batch.
     """
 
     name = "adam"
@@ -49,12 +50,12 @@ class Adam(Optimizer):
         reply: Floats,
     ) -> None:
         keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.weight
-        scalars[0] *= keep_m
+        scalars[0] *= self.beta_1**step.weight
         scalars[1] *= keep_v
         alpha = step.rate * math.sqrt(1 - scalars[1]) / (1 - scalars[0])
         factors = tuple(map(np.float32, (1 - keep_m, 1 - keep_v, step.weight, alpha, self.epsilon)))
         peak = slots[2] if self.amsgrad else None
-        _sweep(self._motion(step), factors, weights, slots[0], slots[1], peak, gradient, reply)
+        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], peak, gradient, reply)
 
 
 @dataclass(frozen=True)
@@ -76,4 +77,5 @@ def _sweep(
         v[i] = square = flush(v[i] + take_v * (k * gradient * gradient - v[i]))
         if peak is not None:
             peak[i] = square = max(peak[i], square)
-        w[i], reply[i] = move(w[i], alpha * mean / (np.sqrt(square) + epsilon), motion)
+        scale = alpha / (np.sqrt(square) + epsilon)
+        w[i], reply[i] = move(w[i], scale * mean, scale * gradient, motion)

@@ -16,7 +16,7 @@ from heteps.optimizers.rule import Floats, Optimizer
 class Adamax(Optimizer):
     """m += (1 - keep) * (g - m);  u = max(beta_2^k * u, sqrt(k) * |g|).
 
-    The direction is rate * m / (u + epsilon), corrected for the part of m that is still its initial zero.
+    The direction is rate * m / (u + epsilon), corrected for the initial zero of m as on one machine.
     The factor sqrt(k) gives every batch size the noise of a reference batch.
     """
 
@@ -42,10 +42,10 @@ class Adamax(Optimizer):
         self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
     ) -> None:
         keep_m, keep_u = step.keep(self.beta_1), self.beta_2**step.weight
-        scalars[0] *= keep_m
+        scalars[0] *= self.beta_1**step.weight
         alpha = step.rate / (1 - scalars[0])
         factors = tuple(map(np.float32, (1 - keep_m, keep_u, math.sqrt(step.weight), alpha, self.epsilon)))
-        _sweep(self._motion(step), factors, weights, slots[0], slots[1], gradient, reply)
+        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], gradient, reply)
 
 
 @kernel
@@ -55,4 +55,5 @@ def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, u: Floats, g: Floats
         gradient = g[i]
         m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
         u[i] = norm = flush(max(keep_u * u[i], root_k * abs(gradient)))
-        w[i], reply[i] = move(w[i], alpha * mean / (norm + epsilon), motion)
+        scale = alpha / (norm + epsilon)
+        w[i], reply[i] = move(w[i], scale * mean, scale * gradient, motion)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
+Motion = tuple[np.float32, np.float32, np.float32, np.float32, np.float32]
 
 _EXPONENT = np.uint32(0x7F800000)
 # State this small has no effect, and would decay into subnormal numbers, which processors handle slowly.
@@ -25,13 +26,11 @@ def flush(state: np.float32) -> np.float32:
 
 
 @kernel
-def move(
-    weight: np.float32, direction: np.float32, motion: tuple[np.float32, np.float32, np.float32]
-) -> tuple[np.float32, np.float32]:
-    """The new true weight, and the weight to reply with."""
-    decay, stride, ahead = motion
-    weight = weight - decay * weight - stride * direction
-    return weight, weight - ahead * direction
+def move(weight: np.float32, direction: np.float32, fresh: np.float32, motion: Motion) -> tuple[np.float32, np.float32]:
+    """The new true weight, and the weight to reply with. `fresh` is the direction of this gradient without momentum."""
+    decay, stride, lead, along, towards = motion
+    weight = weight - decay * weight - stride * (direction + lead * (fresh - direction))
+    return weight, weight - along * direction - towards * fresh
 
 
 @kernel

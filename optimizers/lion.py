@@ -13,9 +13,10 @@ from heteps.optimizers.rule import Floats, Optimizer
 
 @dataclass(frozen=True)
 class Lion(Optimizer):
-    """The direction is rate * sign(m + (1 - keep_1) * (g - m)); then m += (1 - keep_2) * (g - m).
+    """The direction is rate * sign(m + (1 - beta_1^k) * (g - m)); then m += (1 - keep) * (g - m).
 
-    keep_1 and keep_2 are beta_1 and beta_2, stretched. The batch weight scales the rate, not what is under the sign.
+    Only beta_2 is a memory, so only it is stretched. The part of g under the sign is what turns the direction
+    in time, so the look-ahead needs no bend. The batch weight scales the rate, not what is under the sign.
     """
 
     name = "lion"
@@ -35,8 +36,8 @@ class Lion(Optimizer):
     def update(
         self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
     ) -> None:
-        factors = tuple(map(np.float32, (1 - step.keep(self.beta_1), 1 - step.keep(self.beta_2), step.rate)))
-        _sweep(self._motion(step), factors, weights, slots[0], gradient, reply)
+        factors = tuple(map(np.float32, (1 - self.beta_1**step.weight, 1 - step.keep(self.beta_2), step.rate)))
+        _sweep(self._motion(step, self.beta_2), factors, weights, slots[0], gradient, reply)
 
 
 @kernel
@@ -46,4 +47,5 @@ def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, g: Floats, reply: Fl
         mean = m[i]
         change = g[i] - mean
         m[i] = flush(mean + take_2 * change)
-        w[i], reply[i] = move(w[i], rate * np.sign(mean + take_1 * change), motion)
+        direction = rate * np.sign(mean + take_1 * change)
+        w[i], reply[i] = move(w[i], direction, direction, motion)

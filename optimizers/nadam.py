@@ -20,7 +20,7 @@ class Nadam(Optimizer):
 
     The direction is rate * (u' * m / (1 - p * u') + (1 - u) * g / (1 - p)) / (sqrt(v) + epsilon), with v corrected
     for its initial zero. u is beta_1 * (1 - 0.96^t / 2) at the time t when this push ends, stretched as keep is;
-    u' is the same one reference batch later, and p is the product of every u so far.
+    u' is the same one reference batch later, and p is the product of every u so far, unstretched.
     """
 
     name = "nadam"
@@ -51,13 +51,13 @@ class Nadam(Optimizer):
         end = step.time + step.weight
         u, u_next = (step.keep(self.beta_1 * _warm_up(time)) for time in (end, end + 1))
         keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.weight
-        scalars[0] *= u
+        scalars[0] *= (self.beta_1 * _warm_up(end)) ** step.weight
         scalars[1] *= keep_v
         unbias = 1 / math.sqrt(1 - scalars[1])
         of_m = step.rate * u_next / (1 - scalars[0] * u_next)
         of_g = step.rate * (1 - u) / (1 - scalars[0])
         factors = tuple(map(np.float32, (1 - keep_m, 1 - keep_v, step.weight, of_m, of_g, unbias, self.epsilon)))
-        _sweep(self._motion(step), factors, weights, slots[0], slots[1], gradient, reply)
+        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], gradient, reply)
 
 
 def _warm_up(time: float) -> float:
@@ -71,4 +71,5 @@ def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, v: Floats, g: Floats
         gradient = g[i]
         m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
         v[i] = square = flush(v[i] + take_v * (k * gradient * gradient - v[i]))
-        w[i], reply[i] = move(w[i], (of_m * mean + of_g * gradient) / (unbias * np.sqrt(square) + epsilon), motion)
+        scale = np.float32(1) / (unbias * np.sqrt(square) + epsilon)
+        w[i], reply[i] = move(w[i], scale * (of_m * mean + of_g * gradient), scale * (of_m + of_g) * gradient, motion)

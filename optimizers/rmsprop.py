@@ -40,18 +40,19 @@ class RMSprop(Optimizer):
     def update(
         self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
     ) -> None:
-        keep = step.keep_or_smooth(self.momentum)
-        gain = (1 - keep) * step.rate / (1 - self.momentum)
-        factors = tuple(map(np.float32, (1 - self.rho**step.weight, math.sqrt(step.weight), keep, gain, self.epsilon)))
+        keep = step.keep(self.momentum)
+        gain = step.rate / (1 - self.momentum)
+        take_v, root_k = 1 - self.rho**step.weight, math.sqrt(step.weight)
+        factors = tuple(map(np.float32, (take_v, root_k, keep, 1 - keep, gain, self.epsilon)))
         center = slots[2] if self.centered else None
-        _sweep(self._motion(step), factors, weights, slots[0], slots[1], center, gradient, reply)
+        _sweep(self._motion(step, self.momentum), factors, weights, slots[0], slots[1], center, gradient, reply)
 
 
 @kernel
 def _sweep(
     motion: Any, factors: Any, w: Floats, v: Floats, m: Floats, a: Floats | None, g: Floats, reply: Floats
 ) -> None:
-    take, root_k, keep, gain, epsilon = factors
+    take, root_k, keep, take_m, gain, epsilon = factors
     for i in range(w.size):
         gradient = g[i]
         scaled = root_k * gradient
@@ -59,5 +60,6 @@ def _sweep(
         if a is not None:
             a[i] = mean = flush(a[i] + take * (scaled - a[i]))
             square = max(square - mean * mean, np.float32(0))  # rounding can take it below 0
-        m[i] = direction = flush(keep * m[i] + gain * gradient / np.sqrt(square + epsilon))
-        w[i], reply[i] = move(w[i], direction, motion)
+        fresh = gain * gradient / np.sqrt(square + epsilon)
+        m[i] = direction = flush(keep * m[i] + take_m * fresh)
+        w[i], reply[i] = move(w[i], direction, fresh, motion)

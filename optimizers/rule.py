@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import kernel
-from heteps.optimizers.policy import Step
+from heteps.optimizers.kernels import Motion, kernel
+from heteps.optimizers.policy import BOLD, Step
 
 Floats = NDArray[np.float32]
 
@@ -78,6 +78,11 @@ class Optimizer(Rule):
     def slots(self) -> tuple[str, ...]:
         return (*self.moments, "average") if self.use_ema else self.moments
 
+    @property
+    def caution(self) -> float:
+        """The step is divided by span to this power. This one suits a step that is scaled by its own gradients."""
+        return BOLD
+
     def counters(self, iterations: int) -> dict[str, float]:
         """The scalar variables of the Keras optimizer, by attribute, after so many steps."""
         return {}
@@ -98,10 +103,11 @@ class Optimizer(Rule):
             if every and (step.time + step.weight) // every > step.time // every:
                 reply[:] = weights[:] = slots[-1]
 
-    def _motion(self, step: Step) -> tuple[np.float32, np.float32, np.float32]:
-        """The first arguments of every kernel: decay, stride and look-ahead."""
-        stride = step.stride
-        return np.float32(stride * step.rate * self.weight_decay), np.float32(stride), np.float32(step.ahead)
+    def _motion(self, step: Step, beta: float) -> Motion:
+        """What `move` needs, for a momentum of `beta`."""
+        stride, lead, along, towards = step.path(beta, self.caution)
+        decay = stride * step.rate * self.weight_decay
+        return np.float32(decay), np.float32(stride), np.float32(lead), np.float32(along), np.float32(towards)
 
 
 @kernel

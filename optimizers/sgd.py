@@ -7,7 +7,7 @@ import numpy as np
 
 from heteps.errors import HetepsError
 from heteps.optimizers.kernels import flush, kernel, move
-from heteps.optimizers.policy import Step
+from heteps.optimizers.policy import CAUTIOUS, Step
 from heteps.optimizers.rule import Floats, Optimizer
 
 
@@ -33,6 +33,10 @@ class SGD(Optimizer):
     def moments(self) -> tuple[str, ...]:
         return ("momentum",) if self.momentum else ("smoothing",)
 
+    @property
+    def caution(self) -> float:
+        return CAUTIOUS
+
     def update(
         self,
         step: Step,
@@ -42,33 +46,16 @@ class SGD(Optimizer):
         gradient: Floats,
         reply: Floats,
     ) -> None:
-        keep = step.keep_or_smooth(self.momentum)
-        gain = (1 - keep) * step.rate / (1 - self.momentum)
+        keep = step.keep(self.momentum)
+        factors = tuple(map(np.float32, (keep, 1 - keep, step.rate / (1 - self.momentum))))
         nesterov = self.nesterov and self.momentum > 0
-        _sweep(
-            self._motion(step),
-            np.float32(keep),
-            np.float32(gain),
-            nesterov,
-            weights,
-            slots[0],
-            gradient,
-            reply,
-        )
+        _sweep(self._motion(step, self.momentum), factors, nesterov, weights, slots[0], gradient, reply)
 
 
 @kernel
-def _sweep(
-    motion: Any,
-    keep: np.float32,
-    gain: np.float32,
-    nesterov: bool,
-    w: Floats,
-    m: Floats,
-    g: Floats,
-    reply: Floats,
-) -> None:
+def _sweep(motion: Any, factors: Any, nesterov: bool, w: Floats, m: Floats, g: Floats, reply: Floats) -> None:
+    keep, take, gain = factors
     for i in range(w.size):
-        pull = gain * g[i]
-        m[i] = velocity = flush(keep * m[i] - pull)
-        w[i], reply[i] = move(w[i], pull - keep * velocity if nesterov else -velocity, motion)
+        fresh = gain * g[i]
+        m[i] = velocity = flush(keep * m[i] - take * fresh)
+        w[i], reply[i] = move(w[i], take * fresh - keep * velocity if nesterov else -velocity, fresh, motion)

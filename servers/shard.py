@@ -119,7 +119,7 @@ class Shard:
                 if push["weight"]:
                     step = clock.advance(push["weight"], push["pulled_at"], push["rate"])
                 for store, gradient, reply in zip(stores, request.buffers, request.into, strict=False):
-                    store.apply(step if push.get("ahead", True) else step._replace(staleness=0), gradient, reply)
+                    store.apply(step._replace(ahead=push.get("ahead", True)), gradient, reply)
             if self._count and push["examples"]:
                 self._count(push["worker"], push["examples"], step.staleness)
         return {"clock": clock.examples, "staleness": step.staleness, "counted": applied.counted}

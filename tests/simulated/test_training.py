@@ -82,4 +82,5 @@ def test_an_observer_sees_true_weights_while_workers_get_those_ahead():
         downhill, {"w": [0.0]}, 3200, observe=lambda weights, *when: observed.append(weights["w"][0]), every=32
     )
     assert observed == sorted(observed)
-    assert observed[-1] == result.weights["w"][0] < max(given)
+    assert observed[-1] == result.weights["w"][0]
+    assert given[-1] > observed[-3]  # although they were sent about 7 pushes before the last

@@ -33,3 +33,15 @@ def test_a_bad_correction_is_refused(name, mode, words):
 )
 def test_too_stale_is_far_beyond_the_lag(lag, staleness, refused):
     assert Clock(64, lag, examples=64 * 2000).too_stale(64 * (2000 - staleness)) == refused
+
+
+def test_a_push_that_is_too_stale_counts_as_a_small_batch_and_hardly_moves_the_lag():
+    clock = Clock(64, lag=3, examples=64 * 1000)
+    step = clock.advance(64, pulled_at=0, rate=1)
+    assert (step.staleness, step.weight, clock.examples) == (1000, 16 / 1000, 64 * 1001)
+    assert clock.lag < 3.5
+
+
+def test_the_lag_outlasts_the_fresh_pushes_that_begin_an_epoch():
+    clock = Clock(64, lag=255)
+    assert min(clock.advance(64, pulled_at=0, rate=1).lag for _ in range(256)) > 0.75 * 255

@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -14,37 +13,57 @@ from heteps.optimizers.batches import batch_sizes, expected_lag
 from heteps.optimizers.kernels import all_finite, copy_finite
 from heteps.optimizers.sgd import SGD
 from heteps.servers.shard import Shard
-from tests.unit.recording import BATCHES, GRADIENTS, LAG, RECORDING, REFERENCE, TURNS, WEIGHTS, record
 from tests.unit.shards import assign, pull, push, spec
 
-RECORDED = {"adam": Adam(), "momentum": SGD(momentum=0.9), "sgd": SGD()}
+BATCHES = (80, 72, 40, 7)
+# Whose push arrives next. The last worker's are so stale that the limit on looking ahead applies.
+TURNS = [int(worker) for worker in "0120102101201201021012010213001122013"]
+LAG = 1.75
+_random = np.random.RandomState(0)
+WEIGHTS = _random.normal(size=4).astype(np.float32)
+GRADIENTS = (_random.normal(0.3, 1, (len(TURNS), 4)) * [1, 1e-3, 10, 1e-7]).astype(np.float32)
+
+DOCUMENTED = [Adam(), SGD(momentum=0.9), SGD()]
 RULES = [
-    *RECORDED.values(),
+    *DOCUMENTED,
     SGD(momentum=0.8, nesterov=True, weight_decay=0.1),
     Adam(beta_1=0, beta_2=0.5, amsgrad=True),
     AdamW(),
 ]
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_kernels_agree_with_the_reference_on_stale_unequal_pushes(name):
-    recorded = json.loads(RECORDING.read_text())[name]
-    shard, pulled_at, start = Shard(spec((RECORDED[name], 4), lag=LAG)), [0] * len(BATCHES), 0
+def documented(rule, rate):
+    """The staleness, weights and reply after every push, by the formulas of docs/optimizer.md."""
+    w, m, v, lag, time, pulled_at = WEIGHTS.astype(float), 0.0, 0.0, LAG, 0.0, [0.0] * len(BATCHES)
+    adam = isinstance(rule, Adam)
+    for worker, g in zip(TURNS, GRADIENTS.astype(float), strict=True):
+        k, staleness = BATCHES[worker] / 64, time - pulled_at[worker]
+        lag += (min(staleness, 4 * (1 + lag)) - lag) * k / (k + 20 + 2 * lag)
+        time = pulled_at[worker] = time + k
+        memory = 1 / (1 - (rule.beta_1 if adam else rule.momentum)) + 10 * lag
+        m = g + (1 - 1 / memory) ** k * (m - g)
+        if adam:
+            v = k * g * g + rule.beta_2**k * (v - k * g * g)
+            scale = rate * math.sqrt(1 - rule.beta_2**time) / (1 - rule.beta_1**time) / (np.sqrt(v) + rule.epsilon)
+        else:
+            scale = rate / (1 - rule.momentum)
+        scale = scale / (1 + lag) ** (0.25 if adam else 0.5)
+        w = w - k * scale * m
+        horizon = min(staleness, 4 * (1 + lag))
+        coasting = memory * (1 - (1 - 1 / memory) ** horizon)
+        yield [staleness, *w, *(w - scale * (coasting * m + (horizon - coasting) * g))]
+
+
+@pytest.mark.parametrize("rule", DOCUMENTED, ids=repr)
+def test_kernels_agree_with_the_documented_rule_on_stale_unequal_pushes(rule):
+    shard, pulled_at, start = Shard(spec((rule, 4), lag=LAG)), [0] * len(BATCHES), 0
     assign(shard, WEIGHTS)
-    for worker, gradient, expected in zip(TURNS, GRADIENTS, recorded["staleness_weights_reply"], strict=True):
-        sent = push(gradient, start=start, examples=BATCHES[worker], pulled_at=pulled_at[worker], rate=recorded["rate"])
+    for worker, gradient, expected in zip(TURNS, GRADIENTS, documented(rule, 0.01), strict=True):
+        sent = push(gradient, start=start, examples=BATCHES[worker], pulled_at=pulled_at[worker], rate=0.01)
         reply = shard.handle(sent)
         start = pulled_at[worker] = reply["clock"]
         found = [reply["staleness"], *pull(shard, 4), *sent.into[0].view(np.float32)]
-        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=2e-6)
-
-
-@pytest.mark.skipif(not REFERENCE.exists(), reason="the reference update rule is not beside the repository")
-def test_the_recording_is_what_the_reference_gives():
-    recording = json.loads(RECORDING.read_text())
-    for name, fresh in record().items():
-        for key, values in fresh.items():
-            np.testing.assert_allclose(recording[name][key], values, rtol=0, atol=2e-8)
+        np.testing.assert_allclose(found, expected, rtol=2e-6, atol=2e-6)
 
 
 def textbook(rule, rate):

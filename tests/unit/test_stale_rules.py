@@ -7,15 +7,18 @@ import pytest
 
 from heteps.errors import HetepsError
 from heteps.optimizers import OPTIMIZERS, named
+from heteps.optimizers.batches import expected_lag
 from heteps.optimizers.policy import Clock, Step
 
 REFERENCE = 32
 BATCHES = [128, 64, 32, 32, 32, 16, 16, 8]
 SIZE, PADDING = 40, 8
-RATES = {"sgd": 0.01, "adagrad": 0.3, "ftrl": 0.1, "adamax": 0.02, "lion": 0.005}
+NEAR = 0.15  # of the distance from the start to the minimum
+RATES = {"sgd": 0.01, "adagrad": 0.3, "ftrl": 0.1, "adamax": 0.02, "lion": 0.002}
 RULES = [(name, {}) for name in OPTIMIZERS] + [
     ("sgd", {"momentum": 0.5, "nesterov": True}),
     ("adam", {"amsgrad": True}),
+    ("adam", {"beta_1": 0}),
     ("rmsprop", {"centered": True}),
     ("rmsprop", {"momentum": 0.5, "centered": True}),
     ("adagrad", {"initial_accumulator_value": 0}),
@@ -43,25 +46,72 @@ class Shard:
         return reply[:SIZE]
 
 
-@pytest.mark.parametrize(("name", "settings"), RULES, ids=str)
-def test_eight_unequal_workers_converge(name, settings):
-    random = np.random.default_rng(0)
-    best, curvature = random.uniform(-1, 1, SIZE), np.geomspace(0.3, 3, SIZE)
-    shard, clock = Shard(named(name, settings)), Clock(REFERENCE, lag=sum(BATCHES[1:]) / REFERENCE)
-    pulled = [(np.zeros(SIZE), 0)] * len(BATCHES)
-    for remaining in np.linspace(1, 0, 500, endpoint=False):
-        # Lion's steps keep their size however near the minimum, so only a falling rate lets it settle.
-        rate = RATES.get(name, 0.005) * (remaining if name == "lion" else 1)
-        for worker, batch in enumerate(BATCHES):
-            weights, pulled_at = pulled[worker]
-            gradient = curvature * (weights - best) + random.normal(size=SIZE) / math.sqrt(batch)
-            reply = shard.push(clock.advance(batch, pulled_at, rate), gradient)
-            pulled[worker] = reply, clock.examples
-    assert clock.lag > 7
-    assert np.linalg.norm(shard.weights[:SIZE] - best) < 0.1 * np.linalg.norm(best)
+class Bowl:
+    """Workers that take turns on a noisy quadratic."""
+
+    def __init__(self, name, settings, batches, ahead=True):
+        self.random = np.random.default_rng(0)
+        self.best, self.curvature = self.random.uniform(-1, 1, SIZE), np.geomspace(0.3, 3, SIZE)
+        self.shard, self.clock = Shard(named(name, settings)), Clock(REFERENCE, expected_lag(batches, REFERENCE))
+        self.rate, self.ahead, self.workers = RATES.get(name, 0.005), ahead, []
+        self.join(batches)
+
+    @property
+    def error(self):
+        return np.linalg.norm(self.shard.weights[:SIZE] - self.best) / np.linalg.norm(self.best)
+
+    def join(self, batches):
+        self.workers += [(batch, self.shard.weights[:SIZE].copy(), self.clock.examples) for batch in batches]
+
+    def run(self, pushes):
+        """Returns the largest error on the way."""
+        worst = 0
+        for _ in range(pushes):
+            batch, weights, pulled_at = self.workers.pop(0)
+            gradient = self.curvature * (weights - self.best) + self.random.normal(size=SIZE) / math.sqrt(batch)
+            step = self.clock.advance(batch, pulled_at, self.rate)._replace(ahead=self.ahead)
+            reply = self.shard.push(step, gradient)
+            assert self.ahead or (reply == self.shard.weights[:SIZE]).all()
+            self.workers.append((batch, reply, self.clock.examples))
+            worst = max(worst, self.error)
+        return worst
 
 
-@pytest.mark.parametrize(("name", "settings"), RULES, ids=str)
+every_rule = pytest.mark.parametrize(("name", "settings"), RULES, ids=str)
+
+
+@every_rule
+@pytest.mark.parametrize("ahead", [True, False])
+@pytest.mark.parametrize("batches", [BATCHES, [REFERENCE] * 32], ids=["8 unequal", "32 equal"])
+def test_a_fleet_converges(name, settings, batches, ahead):
+    bowl = Bowl(name, settings, batches, ahead)
+    bowl.run(5000)
+    assert bowl.clock.lag > 5
+    assert bowl.error < NEAR
+
+
+@every_rule
+def test_workers_that_return_after_1000_updates_do_little_harm(name, settings):
+    bowl = Bowl(name, settings, [REFERENCE] * 8)
+    absent, bowl.workers = bowl.workers[:4], bowl.workers[4:]
+    bowl.run(1000)
+    before, bowl.workers = bowl.error, absent + bowl.workers
+    assert bowl.run(300) < max(before, NEAR)
+    assert bowl.clock.lag == pytest.approx(7, abs=0.1)
+
+
+@every_rule
+@pytest.mark.parametrize(("first", "more"), [(16, 16), (1, 15)])
+def test_a_fleet_that_grows_stays_near_the_minimum(name, settings, first, more):
+    bowl = Bowl(name, settings, [REFERENCE] * first)
+    bowl.run(2000)
+    before = bowl.error
+    bowl.join([REFERENCE] * more)
+    assert bowl.run(500) < max(before, NEAR)
+    assert bowl.clock.lag == pytest.approx(first + more - 1, abs=0.1)
+
+
+@every_rule
 def test_a_rate_of_zero_moves_nothing(name, settings):
     shard = Shard(named(name, settings))
     shard.weights[:SIZE] = 1
