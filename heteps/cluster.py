@@ -48,7 +48,7 @@ class _Entry(pydantic.BaseModel, frozen=True, defer_build=True):
             return given
         for key in given:
             if key not in cls.model_fields:
-                hint = "Put a space after the colon." if ":" in key else suggestion(key, cls.model_fields)
+                hint = "Put a space after the colon." if ":" in str(key) else suggestion(str(key), cls.model_fields)
                 raise ValueError(f"unknown key '{key}'. {hint}")
         return {key: value for key, value in given.items() if value not in _UNSET}
 

@@ -6,6 +6,7 @@ from heteps.cli.export import export
 from heteps.cli.plan import plan
 from heteps.cli.run import run
 from heteps.cli.server import server
+from heteps.cli.simulate import simulate
 from heteps.cli.status import status
 
 app = typer.Typer(
@@ -20,4 +21,5 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(server)
 app.command()(plan)
 app.command()(status)
+app.command()(simulate)
 app.command()(export)

@@ -1,8 +1,5 @@
 """`heteps plan`."""
 
-import os
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +7,8 @@ from typer import Argument, Option
 
 from heteps import machine
 from heteps.cli import options
+from heteps.cli.models import saved_variables
 from heteps.coordinator.status import FORMAT
-from heteps.errors import HetepsError
 from heteps.launch.report import as_json
 from heteps.launch.tables import plan_lines
 from heteps.layout import Layout
@@ -29,16 +26,7 @@ def plan(
 ) -> None:
     """Show where a model's bytes would go, and why, without starting anything."""
     chosen = options.chosen_cluster(cluster, servers, workers)
-    if not model.exists():
-        raise HetepsError(f"There is no model {model}. Save one with model.save('model.keras').")
-    if find_spec("tensorflow") is None:
-        raise HetepsError("Reading a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    from heteps.workers.keras.saved import variables_in
-
-    variables, compiled = variables_in(model)
-    if not compiled:
-        print(f"heteps: {model} is not compiled, so the plan counts the state of Adam.", file=sys.stderr)
+    variables = saved_variables(model)
     own = machine.memory()
     capacities = [Capacity(n, g.memory or own, g.bandwidth, g.share) for n, g in chosen.server_members.items()]
     sizes = batch_sizes(chosen.worker_members, batch_size)

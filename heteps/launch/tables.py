@@ -7,7 +7,7 @@ from heteps.message import Header
 from heteps.units import show_bytes
 
 
-def _table(rows: Sequence[Sequence[object]]) -> list[str]:
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
@@ -28,8 +28,8 @@ def plan_lines(plan: Header) -> list[str]:
     return [
         f"Plan for {plan['name']}: {show_bytes(total)} of weights"
         + (f", reference batch {plan['reference_batch']}" if plan["reference_batch"] else ""),
-        *_table([["server", "part", "holds", "buffers", "why"], *server_rows]),
-        *_table([["worker", "batch"], *([w["name"], w["batch_size"]] for w in plan["workers"])]),
+        *table([["server", "part", "holds", "buffers", "why"], *server_rows]),
+        *table([["worker", "batch"], *([w["name"], w["batch_size"]] for w in plan["workers"])]),
     ]
 
 
@@ -42,7 +42,7 @@ def worker_lines(status: Header) -> list[str]:
         ]
         for worker in status["workers"]
     ]
-    return _table([["worker", "state", "pid", "batch", "examples", "pushes", "staleness mean / max", "link"], *rows])
+    return table([["worker", "state", "pid", "batch", "examples", "pushes", "staleness mean / max", "link"], *rows])
 
 
 def status_lines(status: Header) -> list[str]:
@@ -51,7 +51,7 @@ def status_lines(status: Header) -> list[str]:
     return [
         f"{status['name']}: {status['state']}" + (f", {detail}" if detail else ""),
         *map(epoch_line, status["epochs"][-1:]),
-        *_table([["server", "state", "pid", "address", "holds"], *servers]),
+        *table([["server", "state", "pid", "address", "holds"], *servers]),
         *(worker_lines(status) if status["workers"] else []),
     ]
 

@@ -1,11 +1,12 @@
 """Checks of what a user gives the simulator."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 
-from heteps.cluster import Cluster
 from heteps.errors import HetepsError, suggestion
+
+Groups = Mapping[str, Collection[str]]  # each with its members
 
 
 def number(what: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
@@ -21,12 +22,19 @@ def group_of(member: str) -> str:
     return member.rpartition("-")[0]
 
 
-def members_named(what: str, name: object, cluster: Cluster, members: Collection[str]) -> list[str]:
-    """Those of `members` that a name stands for: one of them, or a group."""
-    if name in members:
-        return [str(name)]
-    if found := [member for member in members if group_of(member) == name]:
-        return found
-    groups = [group for group in (*cluster.servers, *cluster.workers) if group in set(map(group_of, members))]
+def by_group(groups: Iterable[str], members: Iterable[str]) -> dict[str, dict[str, None]]:
+    found: dict[str, dict[str, None]] = {group: {} for group in groups}
+    for member in members:
+        found[group_of(member)][member] = None
+    return found
+
+
+def members_named(what: str, name: object, groups: Groups) -> Collection[str]:
+    """Those that a name stands for: a group, or one member."""
+    if isinstance(name, str) and name in groups.get(group_of(name), ()):
+        return [name]
+    if isinstance(name, str) and name in groups:
+        return groups[name]
+    members = [member for group in groups.values() for member in group]
     hint = suggestion(str(name), [*groups, *(members if len(members) <= 12 else ())])
     raise HetepsError(f"{what} names {name!r}, which is no member or group that it applies to. {hint}")

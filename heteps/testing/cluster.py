@@ -31,7 +31,7 @@ class SimulatedCluster:
 
     `cluster` is a cluster file's path, or its content as a dict. Else there are so many equal `servers` and
     `workers`. That is what the job is told. What the machines really do is one value for all, or a dict by group
-    or member:
+    or member, with "*" for the rest:
 
     speed          Examples a second of a worker. By default each takes 10 ms over the batch that the file gives it.
     overhead       Seconds of a worker's every step, whatever its batch.

@@ -1,17 +1,20 @@
 """How fast each member really is, whatever the cluster file tells the job."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
 
 from heteps import units
 from heteps.cluster import Cluster
 from heteps.errors import HetepsError
-from heteps.testing.checks import members_named, number
+from heteps.optimizers.batches import batch_sizes
+from heteps.testing.checks import Groups, by_group, members_named, number
 from heteps.testing.loop import Loop
 from heteps.testing.machines import Machine
 
+Check = Callable[[str, object], float]
+
+OTHERS = "*"
 STEP_SECONDS = 0.01  # of a worker whose speed is not given, at the batch that the cluster file gives it
 BANDWIDTH = 10e9
 DELAY = 100e-6
@@ -43,41 +46,43 @@ class Hardware:
         )
 
 
+def usual_speeds(cluster: Cluster, reference: int, step_seconds: float = STEP_SECONDS) -> dict[str, float]:
+    """By group, the speeds that make the cluster file true: every worker takes equally long over its batch."""
+    sizes = batch_sizes(cluster.worker_members, reference)
+    return {group: sizes.get(f"{group}-0", reference) / step_seconds for group in cluster.workers}
+
+
 def described(cluster: Cluster, servers: Collection[str], workers: Collection[str], **given: object) -> Hardware:
-    """Each setting is None, one value for all, or a dict by group or member."""
-    everyone = dict.fromkeys([*servers, *workers])
-    kinds: dict[str, tuple[Collection[str], Callable[[str, object], float]]] = {
-        "speed": (workers, _positive),
-        "overhead": (workers, number),
-        "jitter": (workers, lambda what, value: number(what, value, most=3)),
-        "bandwidth": (everyone, _bandwidth),
-        "delay": (everyone, number),
-        "apply_seconds": (servers, number),
-        "apply_rate": (servers, _positive),
+    """Each setting is None, one value for all, or a dict by group or member, in which OTHERS stands for the rest."""
+    of_servers, of_workers = by_group(cluster.servers, servers), by_group(cluster.workers, workers)
+    kinds: dict[str, tuple[Groups, Check]] = {
+        "speed": (of_workers, _positive),
+        "overhead": (of_workers, number),
+        "jitter": (of_workers, lambda what, value: number(what, value, most=3)),
+        "bandwidth": (of_servers | of_workers, _bandwidth),
+        "delay": (of_servers | of_workers, number),
+        "apply_seconds": (of_servers, number),
+        "apply_rate": (of_servers, _positive),
     }
-    values: dict[str, Any] = {key: _by_member(key, value, cluster, *kinds[key]) for key, value in given.items()}
-    declared = {
-        name: group.bandwidth
-        for key, group in cluster.servers.items()
-        for name in servers
-        if group.bandwidth and name.rpartition("-")[0] == key
+    cards = {
+        name: rate for key, group in cluster.servers.items() if (rate := group.bandwidth) for name in of_servers[key]
     }
-    # One value for all is for the cards that the cluster file does not describe.
-    own = values.get("bandwidth", {})
-    values["bandwidth"] = declared | own if isinstance(given.get("bandwidth"), Mapping) else own | declared
-    return Hardware(**values)
+    return Hardware(
+        **{key: _by_member(key, given.get(key), *kinds[key], cards if key == "bandwidth" else {}) for key in kinds}
+    )
 
 
 def _by_member(
-    what: str, given: object, cluster: Cluster, members: Collection[str], check: Callable[[str, object], float]
+    what: str, given: object, groups: Groups, check: Check, declared: Mapping[str, float]
 ) -> dict[str, float]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        return dict.fromkeys(members, check(what, given))
+    """A member's own value outweighs its group's, which outweighs the cluster file's, which outweighs the rest's."""
+    named = dict(given) if isinstance(given, Mapping) else {} if given is None else {OTHERS: given}
     values: dict[str, float] = {}
-    for name in sorted(given, key=lambda name: name in members):  # a member's own value outweighs its group's
-        values |= dict.fromkeys(members_named(what, name, cluster, members), check(f"{what} of {name}", given[name]))
+    if OTHERS in named:
+        values = dict.fromkeys(chain.from_iterable(groups.values()), check(what, named.pop(OTHERS)))
+    values |= declared
+    for name in sorted(named, key=lambda name: name not in groups):
+        values |= dict.fromkeys(members_named(what, name, groups), check(f"{what} of {name}", named[name]))
     return values
 
 
@@ -87,6 +92,6 @@ def _positive(what: str, value: object) -> float:
 
 def _bandwidth(what: str, value: object) -> float:
     try:
-        return math.inf if value == math.inf else units.parse_bandwidth(value)
+        return units.parse_bandwidth(value)
     except ValueError as error:
         raise HetepsError(f"{what}: {error}") from None

@@ -32,7 +32,7 @@ class Card:
         return self._busy + (self._loop.now - self._since if self._transfers else 0.0)
 
     def carry(self, size: float, done: Callable[[], None]) -> None:
-        if size <= _PACKET_BYTES or self._rate == math.inf:
+        if size <= _PACKET_BYTES:
             done()
             return
         self._advance()

@@ -7,10 +7,9 @@ from typing import Any
 
 from heteps.cluster import Cluster
 from heteps.errors import JobFailed
-from heteps.optimizers.batches import batch_sizes
 from heteps.testing.checks import group_of
 from heteps.testing.faults import Fault
-from heteps.testing.hardware import STEP_SECONDS, Hardware
+from heteps.testing.hardware import Hardware, usual_speeds
 from heteps.testing.injector import Injector
 from heteps.testing.learners import Learner
 from heteps.testing.loop import Loop, Process
@@ -45,16 +44,15 @@ class Run:
         course: Course,
         learner: Learner,
     ) -> None:
-        self._loop = loop = Loop()
+        self.loop = loop = Loop()
         self.machines = {name: hardware.machine(loop, name) for name in schedule.servers | schedule.workers}
         self._hardware, self._schedule, self._learner = hardware, schedule, learner
         self._network = Network(loop, self.machines)
         self._members = Members(self._network, cluster, timeout)
         self._script = Script(loop, course, learner, random.Random(f"{seed} data"), self._compute, self._members.peek)
         self._noise = {name: random.Random(f"{seed} jitter {name}") for name in schedule.workers}
-        usual = {group_of(n): size for n, size in batch_sizes(cluster.worker_members, course.reference).items()}
-        self._speeds = {name: usual.get(group_of(name), course.reference) / STEP_SECONDS for name in schedule.workers}
-        self._speeds |= hardware.speed
+        usual = usual_speeds(cluster, course.reference)
+        self._speeds = {name: usual[group_of(name)] for name in schedule.workers} | dict(hardware.speed)
         self._processes: dict[str, Process] = {}
         for name in (*cluster.server_members, *cluster.worker_members):
             self._start(name)
@@ -62,10 +60,10 @@ class Run:
         self._network.interference = self._injector if schedule.faults else None
 
     def finish(self) -> Result:
-        self._loop.run()
+        self.loop.run()
         report, final = self._members.report(), self._script.final
         if report["error"] or final is None:
-            raise JobFailed(report["error"] or f"No worker was left at {self._loop.now:g} s, and epochs were.")
+            raise JobFailed(report["error"] or f"No worker was left at {self.loop.now:g} s, and epochs were.")
         trace = self._network.trace
         trace.update(final.weight_bytes.data)
         with self._learner.showing(final) as weights:
@@ -73,7 +71,7 @@ class Run:
             return Result(weights, report, report["seconds"], self._network.messages, fired, trace.hexdigest())
 
     def _start(self, name: str) -> None:
-        process = self._processes[name] = Process(self._loop, name)
+        process = self._processes[name] = Process(self.loop, name)
         if name in self._schedule.servers:
             self._members.start_server(process)
         else:

@@ -1,12 +1,13 @@
 """Faults, checked against a cluster: whom each one hits."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from heteps.cluster import Cluster
 from heteps.errors import HetepsError
-from heteps.testing.checks import group_of, members_named
+from heteps.testing.checks import by_group, group_of, members_named
 from heteps.testing.faults import Fault, names
 
 
@@ -34,12 +35,15 @@ class Schedule:
         given = list(faults) if isinstance(faults, Iterable) else None
         if given is None or not all(isinstance(fault, Fault) for fault in given):
             raise HetepsError("Give `faults` as a list of heteps.testing.Fault.")
-        self._cluster = cluster
+        if twice := [fault for fault, count in Counter(given).items() if count > 1]:
+            raise HetepsError(f"A {twice[0].kind} fault is given twice, and both would share one count. Keep one.")
         self.servers, self.workers = dict.fromkeys(cluster.server_members), dict.fromkeys(cluster.worker_members)
         running = {*self.servers, *self.workers}
         for name in (name for fault in given if fault.kind == "join" for name in names(fault.member)):
             if name.rpartition("-")[2].isdecimal() and group_of(name) in (*cluster.servers, *cluster.workers):
                 (self.servers if group_of(name) in cluster.servers else self.workers).setdefault(name)
+        groups = by_group([*cluster.servers, *cluster.workers], self.servers | self.workers)
+        self._groups = {group: members for group, members in groups.items() if members}
         given.sort(key=lambda fault: fault.at)
         self.faults = [Aimed(f, self._aim(f, names(f.member)), self._aim(f, names(f.peer))) for f in given]
         for fault, members, peers in self.faults:
@@ -59,5 +63,4 @@ class Schedule:
                 running.difference_update(members)
 
     def _aim(self, fault: Fault, given: Iterable[str]) -> dict[str, None]:
-        what, everyone = f"A {fault.kind} fault", self.servers | self.workers
-        return {member: None for name in given for member in members_named(what, name, self._cluster, everyone)}
+        return {member: None for name in given for member in members_named(f"A {fault.kind} fault", name, self._groups)}

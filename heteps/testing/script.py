@@ -26,6 +26,7 @@ class Course:
     shuffle: bool = True
     observe: Observer | None = None
     every: int | None = None  # examples between observations. Each epoch's end is one too
+    mark: Callable[[], object] | None = None  # called when the first worker enters an epoch, and when it has settled
 
 
 class Script:
@@ -48,7 +49,7 @@ class Script:
         self._seeds = [chance.getrandbits(32) for _ in range(course.epochs)]
         self._order = lru_cache(2)(lambda seed: order(course.examples, seed, shuffle=course.shuffle))
         self._logs: dict[int, Header] = {}
-        self._observed = 0
+        self._observed = self._marks = 0
         self._true = learner.buffers()
 
     def run(self, name: str, protocol: Protocol) -> Generator[Any, Any, None]:
@@ -58,6 +59,7 @@ class Script:
         for epoch, seed in enumerate(self._seeds):
             terms = {"examples": course.examples, "shuffle": course.shuffle, "epoch": epoch, "epochs": course.epochs}
             current = yield from protocol.open_pass(terms, seed)
+            self._mark(2 * epoch)
             steps = epoch * math.ceil(course.examples / course.reference)
             while batch := (yield from protocol.next_batch(current, lambda: self._loop.now)):
                 rows = self._order(current.seed)[batch.start : batch.stop]
@@ -67,6 +69,7 @@ class Script:
                 yield from protocol.push(update, batch)
                 if course.every:
                     self._observe_on_the_way(protocol, epoch, batch, course.every)
+            self._mark(2 * epoch + 1)
             yield from protocol.pull(frozen=False)
             if epoch not in self._logs:
                 assert current.settled
@@ -75,6 +78,11 @@ class Script:
                 if epoch + 1 == course.epochs:
                     self.final = buffers
             yield from protocol.share({"logs": self._logs[epoch]})
+
+    def _mark(self, number: int) -> None:
+        if self._course.mark and number == self._marks:
+            self._marks += 1
+            self._course.mark()
 
     def _observe_on_the_way(self, protocol: Protocol, epoch: int, batch: Batch, every: int) -> None:
         counted = batch.of.counted

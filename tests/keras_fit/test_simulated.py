@@ -1,11 +1,15 @@
 """Keras models on the simulated cluster."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
+from typer.testing import CliRunner
 
 from heteps import HetepsError
+from heteps.cli.app import app
 from heteps.testing import Fault, SimulatedCluster
 from tests.keras_fit.models import data, mlp
 
@@ -51,3 +55,11 @@ def test_stale_workers_train_a_model_that_is_ordinary_afterwards():
         cluster.fit(model, x, y)
     with pytest.raises(HetepsError, match="use_ema in the simulator"):
         cluster.fit(mlp(keras.optimizers.Adam(use_ema=True)), x, y)
+
+
+def test_a_forecast_pushes_what_a_saved_model_trains(tmp_path):
+    model = keras.Sequential([keras.Input((64,)), layers.Dense(32, trainable=False), layers.Dense(16)])
+    model.compile("sgd", "mse")
+    model.save(tmp_path / "model.keras")
+    result = CliRunner().invoke(app, ["simulate", "--json", str(tmp_path / "model.keras")], catch_exceptions=False)
+    assert json.loads(result.stdout)["push_bytes"] == 4 * (32 * 16 + 16)

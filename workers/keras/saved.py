@@ -1,4 +1,4 @@
-"""The variables of a saved model, for `heteps plan`."""
+"""The variables of a saved model, for `heteps plan` and `heteps simulate`."""
 
 from pathlib import Path
 

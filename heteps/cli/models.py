@@ -1,0 +1,23 @@
+"""A saved model, for the subcommands that reason about one."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from heteps.errors import HetepsError
+from heteps.layout import Variable
+
+
+def saved_variables(model: Path) -> list[Variable]:
+    if not model.exists():
+        raise HetepsError(f"There is no model {model}. Save one with model.save('model.keras').")
+    if find_spec("tensorflow") is None:
+        raise HetepsError("Reading a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from heteps.workers.keras.saved import variables_in
+
+    variables, compiled = variables_in(model)
+    if not compiled:
+        print(f"heteps: {model} is not compiled, so it is counted with the state of Adam.", file=sys.stderr)
+    return variables

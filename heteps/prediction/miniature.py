@@ -1,0 +1,124 @@
+"""One simulated epoch of a fleet, at a cost that depends on neither the model's size nor a step's length.
+
+Each server holds one block of 64 bytes, which the links and the processor count as its real part of the model.
+Time is scaled too, since a long step would otherwise cost its worth in heartbeats.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from heteps.cluster import Cluster, ServerGroup
+from heteps.coordinator.sizing import WINDOW_SECONDS, WINDOW_STEPS
+from heteps.layout import ALIGNMENT, Variable
+from heteps.message import Header
+from heteps.optimizers.batches import batch_sizes
+from heteps.optimizers.sgd import SGD
+from heteps.prediction.fleet import Fleet, Workload
+from heteps.testing.hardware import Hardware
+from heteps.testing.learners import Learner
+from heteps.testing.run import Run
+from heteps.testing.schedule import Schedule
+from heteps.testing.script import Course
+from heteps.workers.passes import LEASE_SECONDS
+
+_SIZING_STEPS = 12 * WINDOW_STEPS  # a change of sizes takes two windows, and may need a few more to correct it
+_TIMEOUT = 1e6
+_NO_SHARE = 1e-12
+_GC_THRESHOLD = 200_000  # at the usual one, a third of a run with 1,000 workers goes on scanning live objects
+
+
+class Epoch(NamedTuple):
+    examples_per_second: float
+    busy: dict[str, dict[str, float]]  # the fraction of the time, by member and part
+    workers: dict[str, Header]  # as in a report
+    messages: int
+
+
+def steady_epoch(fleet: Fleet, workload: Workload) -> Epoch:
+    """An epoch after the batch sizes have settled."""
+    measured = {name: w for name, w in fleet.workers.items() if not (w.group.batch_size or w.group.speed)}
+    messages = 0
+    if any(one != other for one, other in pairwise(measured.values())):  # the coordinator will resize their batches
+        pace = WINDOW_SECONDS / WINDOW_STEPS / _shortest_step(fleet, workload)
+        sizing = _epoch(fleet, replace(workload, steps=_SIZING_STEPS), pace)
+        for name, worker in measured.items():
+            size = max(sizing.workers[name]["batch_size"], 1)
+            measured[name] = worker._replace(group=worker.group.model_copy(update={"batch_size": size}))
+        fleet, messages = fleet._replace(workers=fleet.workers | measured), sizing.messages
+    # From one step a lease upwards, the length of a step changes nothing that a worker does.
+    epoch = _epoch(fleet, workload, min(1.0, LEASE_SECONDS / _shortest_step(fleet, workload)))
+    return epoch._replace(messages=epoch.messages + messages)
+
+
+def _sizes(fleet: Fleet, workload: Workload) -> dict[str, float]:
+    sizes = batch_sizes({name: worker.group for name, worker in fleet.workers.items()}, workload.reference)
+    part = workload.reference / sum(sizes.values()) if workload.terms["mode"] == "sync" else 1
+    return {name: size * part for name, size in sizes.items()}
+
+
+def _shortest_step(fleet: Fleet, workload: Workload) -> float:
+    """A rough figure, only to choose the scale of time."""
+    sizes, bits = _sizes(fleet, workload), 8 * sum(server.size for server in fleet.servers.values())
+    alone = min(
+        w.overhead + sizes[name] / w.speed + 2 * bits / w.card.bandwidth + w.card.delay
+        for name, w in fleet.workers.items()
+    )
+    crowded = len(sizes) * max(
+        max(8 * s.size / s.card.bandwidth, s.apply_seconds + s.size / s.apply_rate)
+        for s in fleet.servers.values()
+        if s.size
+    )
+    return max(alone, crowded)
+
+
+def _epoch(fleet: Fleet, workload: Workload, pace: float) -> Epoch:
+    """A second lasts `pace` virtual ones. Each member is a group of its own, so that it has settings of its own."""
+    servers = {name: ServerGroup(share=1 if s.size else _NO_SHARE) for name, s in fleet.servers.items()}
+    workers = {name: worker.group.model_copy(update={"replicas": 1}) for name, worker in fleet.workers.items()}
+    cluster = Cluster.of().model_copy(update={"servers": servers, "workers": workers})
+    blocks = sum(1 for server in fleet.servers.values() if server.size)
+    learner = Learner([Variable("model", (blocks * ALIGNMENT // 4,), "float32", 4, SGD())])
+    examples = workload.steps * round(sum(_sizes(fleet, workload).values()))
+    marks: list[tuple[float, dict[str, dict[str, float]]]] = []
+
+    def mark() -> None:
+        marks.append((run.loop.now, {name[:-2]: machine.busy() for name, machine in run.machines.items()}))
+
+    course = Course(examples, 1, workload.reference, workload.terms, shuffle=False, mark=mark)
+    run = Run(cluster, _hardware(fleet, pace), Schedule(cluster, ()), workload.seed, _TIMEOUT, course, learner)
+    with _collecting_seldom():
+        result = run.finish()
+    (start, before), (end, after) = marks
+    busy = {name: {p: (parts[p] - before[name][p]) / (end - start) for p in parts} for name, parts in after.items()}
+    reported = {worker["name"][:-2]: worker for worker in result.report["workers"]}
+    return Epoch(examples * pace / (end - start), busy, reported, result.messages)
+
+
+def _hardware(fleet: Fleet, pace: float) -> Hardware:
+    servers = {f"{name}-0": server for name, server in fleet.servers.items()}
+    workers = {f"{name}-0": worker for name, worker in fleet.workers.items()}
+    cards = {name: member.card for members in (servers, workers) for name, member in members.items()}
+    return Hardware(
+        speed={name: worker.speed / pace for name, worker in workers.items()},
+        overhead={name: worker.overhead * pace for name, worker in workers.items()},
+        jitter={name: worker.jitter for name, worker in workers.items()},
+        bandwidth={name: card.bandwidth / pace for name, card in cards.items()},
+        delay={name: card.delay * pace for name, card in cards.items()},
+        apply_seconds={name: server.apply_seconds * pace for name, server in servers.items()},
+        apply_rate={name: server.apply_rate / pace for name, server in servers.items()},
+        inflation={name: server.size / ALIGNMENT for name, server in servers.items()},
+    )
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    usual = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
