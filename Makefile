@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy sizing
+.PHONY: demo test lint wheel-check bench accuracy sizing prediction
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -27,6 +27,9 @@ bench: .venv/installed
 
 sizing: .venv/installed
 	$(BIN)/heteps run --workers 3 benchmarks/sizing.py
+
+prediction: .venv/installed
+	$(BIN)/python -m benchmarks.prediction
 
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 accuracy: .venv/installed

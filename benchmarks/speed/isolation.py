@@ -1,6 +1,7 @@
 """A network namespace that has only loopback.
 
 TensorFlow's servers listen on every interface and run any graph that they are sent.
+And a limit on the rate of loopback must not touch the rest of the machine.
 """
 
 import fcntl
@@ -67,7 +68,6 @@ def _ioctl(request: int, interface: str, flags: int) -> int:
 
 def _refusal(reason: str) -> BenchmarkError:
     return BenchmarkError(
-        "TensorFlow's servers listen on every interface, so they run only in a network namespace that has "
-        f"only loopback, but {reason}. Run `python -m benchmarks.speed` on Linux with util-linux, "
-        "as root or with user namespaces allowed."
+        f"This benchmark runs only in a network namespace that has only loopback, but {reason}. "
+        "Run it on Linux with util-linux, as root or with user namespaces allowed."
     )

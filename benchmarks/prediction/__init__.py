@@ -1,0 +1,1 @@
+"""`heteps simulate` against real runs."""

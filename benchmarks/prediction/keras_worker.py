@@ -1,0 +1,31 @@
+"""A worker of one case, in `fit`."""
+
+import sys
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import heteps
+from benchmarks.prediction.cases import BATCH, CASES
+from benchmarks.prediction.pace import Pace
+
+WIDTH = 500
+
+case = CASES[sys.argv[1]]
+pace = Pace(case)
+
+
+def paced(x: Any) -> Any:
+    tf.numpy_function(pace, [tf.shape(x)[0]], [])
+    return x
+
+
+with heteps.Strategy(case.mode, max_staleness=case.max_staleness).scope():
+    dense = keras.layers.Dense(case.parameters // WIDTH, use_bias=False)
+    model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Lambda(paced, output_shape=(WIDTH,)), dense])
+    model.compile("adam", "mse")
+# A trace takes as long as several steps, so the warm-up is a whole epoch, with every size of batch.
+x = np.ones((case.examples(case.steps), WIDTH), np.float32)
+model.fit(x, x[:, :1], batch_size=BATCH, epochs=2, verbose=0)
