@@ -30,8 +30,6 @@ class Conversation:
         self._stream = stream
         self._answerer = Answerer(service.limit, shared, self._room)
         self._own = allocate(0)
-        self._loan: tuple[Pool, Buffer] | None = None
-        stream.in_the_way = self._in_the_way
 
     def replies(self) -> Iterator[Sequence[memoryview]]:
         """What is to be written, a piece at a time. It raises EOFError when the caller has gone."""
@@ -46,12 +44,14 @@ class Conversation:
             yield self._answerer.encode(refusal(error))
         finally:
             self._give_back()
-            self._stream.in_the_way = bool  # the cycle would keep the shared memory mapped
 
     def _exchange(self) -> Iterator[Sequence[memoryview]]:
         request = self._answerer.decode(self._stream)
         self._stream.stop()
-        for piece in pieces(self._answerer.encode(self._answer(request))):
+        reply = self._answer(request)
+        if self._stream.loan:
+            self._stream.loan.answered = True
+        for piece in _ending_small(self._answerer.encode(reply)):
             self._stream.start()
             yield piece
             piece.clear()  # an idle connection must not keep a block alive that the pool has let go
@@ -71,15 +71,21 @@ class Conversation:
             return self._own
         pool = self._service.for_servers if header.get("op") in BETWEEN_SERVERS else self._service.for_workers
         self._stream.stop()
-        self._loan = pool, pool.borrow(size, settings.DEFAULT_TIMEOUT)
+        loan = self._stream.loan = pool.borrow(size, settings.DEFAULT_TIMEOUT)
         self._stream.start()
-        return self._loan[1]
+        return loan.block
 
     def _give_back(self) -> None:
-        loan, self._loan = self._loan, None
+        loan, self._stream.loan = self._stream.loan, None
         if loan:
-            loan[0].give_back(loan[1])
+            loan.pool.give_back(loan)
 
-    def _in_the_way(self) -> bool:
-        loan = self._loan
-        return bool(loan and loan[0].waiting)
+
+def _ending_small(parts: Sequence[memoryview]) -> list[list[memoryview]]:
+    """The pieces of a reply, of which the last is small, because gRPC keeps that one until the next reply."""
+    cut = list(pieces(parts))
+    if sum(map(len, cut[-1])) > SMALL_BYTES:
+        last = cut[-1].pop()
+        cut[-1].append(last[:-1])
+        cut.append([last[-1:]])
+    return cut

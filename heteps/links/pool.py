@@ -2,9 +2,17 @@
 
 import threading
 from collections import deque
+from dataclasses import dataclass
 
 from heteps.errors import LinkError
 from heteps.message import Buffer, allocate
+
+
+@dataclass(eq=False)
+class Loan:
+    pool: "Pool"
+    block: Buffer
+    answered: bool = False  # nothing will write to the block again
 
 
 class Pool:
@@ -14,7 +22,7 @@ class Pool:
         self._blocks, self._size = blocks, size
         self._lock = threading.Lock()
         self._free: list[Buffer] = []
-        self._lent: dict[int, int] = {}  # sizes, by identity
+        self._lent: set[Loan] = set()
         self._queue: deque[threading.Condition] = deque()
         self._closed = False
 
@@ -22,7 +30,7 @@ class Pool:
     def waiting(self) -> int:
         return len(self._queue)
 
-    def borrow(self, size: int, seconds: float) -> Buffer:
+    def borrow(self, size: int, seconds: float) -> Loan:
         with self._lock:
             if self._queue or not self._has_room(size):
                 self._wait(size, seconds)
@@ -32,14 +40,16 @@ class Pool:
             else:
                 self._free.clear()  # so what the pool holds never passes what it may lend
                 block = allocate(size)
-            self._lent[id(block)] = block.size
-            return block
+            loan = Loan(self, block)
+            self._lent.add(loan)
+            return loan
 
-    def give_back(self, block: Buffer) -> None:
+    def give_back(self, loan: Loan) -> None:
+        """Doing it twice changes nothing."""
         with self._lock:
-            del self._lent[id(block)]
-            if not self._closed:
-                self._free.append(block)
+            if loan in self._lent and not self._closed:
+                self._free.append(loan.block)
+            self._lent.discard(loan)
             self._wake_next()
 
     def close(self) -> None:
@@ -50,7 +60,7 @@ class Pool:
                 turn.notify()
 
     def _has_room(self, size: int) -> bool:
-        return len(self._lent) < self._blocks or sum(self._lent.values()) + size <= self._size
+        return len(self._lent) < self._blocks or sum(loan.block.size for loan in self._lent) + size <= self._size
 
     def _wait(self, size: int, seconds: float) -> None:
         turn = threading.Condition(self._lock)

@@ -80,33 +80,39 @@ def configured() -> Tls | None:
 
 
 def mismatch(tls: Tls | None, address: Address, seconds: float) -> str | None:
-    """Why gRPC could not connect, if TLS is the certain cause. gRPC reports that as it does a dead server."""
-    context = tls.context() if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if not tls:  # only to see whether TLS is spoken: nothing is sent over it
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    name = (tls and tls.name) or address.host
+    """Why gRPC could not connect, if TLS is the cause. gRPC reports that as it does a dead server."""
     try:
-        with socket.create_connection(address, seconds) as plain, context.wrap_socket(plain, server_hostname=name) as s:
-            if not tls:
-                return f"uses TLS, and this process does not. Set {settings.TLS_CA}."
-            s.recv(1)  # in TLS 1.3 a server judges the caller's certificate after the handshake
+        welcome = _welcomes(tls, address, seconds)
+        if not tls:
+            return f"uses TLS, and this process does not. Set {settings.TLS_CA}."
+        if not welcome and not _welcomes(tls, address, seconds):  # a dying server may hang up once, but not twice
+            return (
+                "hangs up after the TLS handshake, so it wants a certificate that its authority has signed. "
+                f"Check {settings.TLS_CERT} and {settings.TLS_KEY}."
+            )
     except ssl.SSLCertVerificationError as error:
         return (
             f"has a certificate that this process does not accept: {error.verify_message.rstrip('.')}. "
             f"Check {settings.TLS_CA}, and {settings.TLS_NAME} if the certificate names another host."
         )
-    except ssl.SSLError as error:
-        if tls and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+    except OSError as error:
+        if tls and getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
             return f"does not use TLS, and this process does. Give every member {settings.TLS_CA}, or none."
-        if "ALERT" in (error.reason or ""):
-            return (
-                f"asks for a certificate that its authority has signed ({error.reason}). "
-                f"Check {settings.TLS_CERT} and {settings.TLS_KEY}."
-            )
-    except OSError:
-        pass
     return None
+
+
+def _welcomes(tls: Tls | None, address: Address, seconds: float) -> bool:
+    """Whether a gRPC server speaks after a handshake. In TLS 1.3 it judges the caller's certificate only then."""
+    context = tls.context() if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not tls:  # only to see whether TLS is spoken: nothing is sent over it
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    name = (tls and tls.name) or address.host
+    with socket.create_connection(address, seconds) as plain, context.wrap_socket(plain, server_hostname=name) as end:
+        try:
+            return bool(end.recv(1))
+        except (ConnectionError, ssl.SSLError):
+            return False
 
 
 def _file(variable: str) -> Path | None:

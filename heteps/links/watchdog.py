@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from heteps.links.pool import Loan
 from heteps.links.threads import spawn
 from heteps.message import PIECE_BYTES, Readable
 
@@ -18,9 +19,9 @@ class Watched:
     """A stream with a clock, which runs while it is the peer's turn. Each whole piece sets it back."""
 
     def __init__(self, stream: Readable, cut: Callable[[], object]) -> None:
-        self.cut = cut
         self.admitted = False
-        self.in_the_way: Callable[[], object] = bool
+        self.loan: Loan | None = None
+        self._cut = cut
         self._stream = stream
         self._since: float | None = time.monotonic()
         self._count = 0
@@ -39,10 +40,15 @@ class Watched:
             self.start()
         return count
 
-    def overdue(self, now: float) -> bool:
-        since = self._since
-        allowed = HANDSHAKE_SECONDS if not self.admitted else HOGGING_SECONDS if self.in_the_way() else STALL_SECONDS
-        return since is not None and now - since > allowed
+    def cut_if_overdue(self, now: float) -> None:
+        since, loan = self._since, self.loan
+        allowed = STALL_SECONDS if self.admitted else HANDSHAKE_SECONDS
+        if loan and loan.pool.waiting:
+            allowed = HOGGING_SECONDS
+        if since is not None and now - since > allowed:
+            self._cut()
+            if loan and loan.answered:  # gRPC does not wake a writer whose socket is full
+                loan.pool.give_back(loan)
 
 
 class Watchdog:
@@ -67,5 +73,4 @@ class Watchdog:
         while not self._closed.wait(_TICK_SECONDS):
             now = time.monotonic()
             for watched in self._watched.copy():
-                if watched.overdue(now):
-                    watched.cut()
+                watched.cut_if_overdue(now)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import struct
 from collections.abc import Sequence
@@ -13,16 +14,16 @@ import pytest
 
 from heteps import Client, HetepsError
 from heteps.address import Address
+from heteps.cli.server import server
 from heteps.errors import ProtocolError
 from heteps.links import handshake, keyring, shared_memory, tokens
 from heteps.links.dial import fastest_link, grpc_link
-from heteps.links.listener import Listener
 from heteps.links.shared_memory import Segment
 from heteps.links.sockets import SocketStream
 from heteps.links.threads import spawn
 from heteps.message import VERSION, Header, Request, read_exactly
 from tests.processes.commands import DEADLINE, Commands
-from tests.processes.listeners import echo, every_link, linked, listening, needs_shared_memory, raw_stream
+from tests.processes.listeners import every_link, linked, listening, needs_shared_memory, raw_stream
 
 TOKEN = "the-token-of-this-job"
 
@@ -177,12 +178,16 @@ def test_two_tokens_are_refused(monkeypatch: pytest.MonkeyPatch) -> None:
 def test_beyond_loopback_takes_a_token_or_the_flag(
     host: str, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
 ) -> None:
-    monkeypatch.delattr(socket, "create_server")  # whatever happens, this test listens nowhere
+    def bind_nothing(*address: object, **options: object) -> None:
+        raise OSError(0, "it came as far as binding")
+
+    monkeypatch.setattr(socket, "create_server", bind_nothing)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     address = Address(host, 0)
     with pytest.raises(HetepsError, match=r"HETEPS_TOKEN.*--insecure"):
-        Listener(address, echo, int)
-    with tokens.when_lacking("insecure"):
-        assert tokens.for_listening(address) is None
+        server(listen=str(address))
+    with pytest.raises(HetepsError, match="as far as binding"):
+        server(listen=str(address), insecure=True)
     monkeypatch.setenv("HETEPS_TOKEN", "short")
     with tokens.when_lacking("insecure"):
         assert tokens.for_listening(address) == "short"

@@ -1,5 +1,7 @@
 import io
 import struct
+from contextlib import suppress
+from itertools import accumulate
 
 import msgpack
 import numpy as np
@@ -109,12 +111,78 @@ def test_a_truncated_request_is_never_handed_on():
         (frame([{}, [[4096, None]], [[1, None]]]), "over the limit of 4,096"),
         *((frame([{}, [], [[8, offset]]]), "outside the shared memory") for offset in (-4, 2, 60, 2**40)),
         (frame([{}, [[8, "0"]], []]), "malformed"),
+        (frame([{}, [[0, None]] * (message.MAX_BUFFERS + 1), []]), "buffers are over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_request_is_refused(data, words):
     with pytest.raises(ProtocolError, match=words):
         answerer(allocate(64)).decode(Trickle([data]))
+
+
+numbers = st.integers(-8, 130) | st.integers(-(2**63), 2**64 - 1)
+anything = st.recursive(
+    st.none() | st.booleans() | numbers | st.floats() | st.text("op", max_size=2) | st.binary(max_size=2),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("op", max_size=2) | numbers, inner, max_size=2),
+    max_leaves=4,
+)
+place = st.tuples(numbers, st.none() | numbers) | st.tuples(anything, anything) | anything
+places = st.lists(st.tuples(st.integers(0, 64), st.none() | st.integers(0, 16).map(lambda n: 4 * n)), max_size=3)
+
+
+def check_refused_or_within_bounds(data):
+    shared, lent = allocate(64), []
+
+    def room(header, size):
+        lent.append(allocate(size))
+        return lent[0]
+
+    try:
+        request = Answerer(lambda: 4096, shared, room).decode(Trickle([data]))
+    except (ProtocolError, EOFError):
+        request = None
+    assert not shared.any() and all(block.size <= 4096 for block in lent)
+    if request:
+        length = struct.unpack_from("<I", data, 6)[0]
+        header, given, into = msgpack.unpackb(data[10 : 10 + length])
+        assert isinstance(request.header, dict) and request.header.keys() == header.keys()
+        for (size, offset), buffer in zip(given + into, [*request.buffers, *request.into], strict=True):
+            assert buffer.size == size
+            assert not size or (np.shares_memory(buffer, lent[0] if offset is None else shared))
+            assert not size or buffer.ctypes.data % 4 == 0
+
+
+@given(anything | st.tuples(st.just({}) | anything, *[places | st.lists(place, max_size=2)] * 2))
+def test_any_content_is_refused_or_lies_within_bounds(content):
+    check_refused_or_within_bounds(frame(content) + b"\1" * 256)
+
+
+@given(st.binary(min_size=1, max_size=30))
+def test_any_header_bytes_are_refused_or_decoded(packed):
+    check_refused_or_within_bounds(frame(packed))
+    with suppress(HetepsError):
+        assert isinstance(accepted(Caller().decode(Trickle([frame(packed)]))), dict)
+
+
+def test_a_request_with_any_one_byte_damaged_is_refused_or_lies_within_bounds():
+    whole = frame([{"op": "push"}, [[16, None], [8, 4]], [[32, 32], [300, None]]])
+    for position in range(len(whole)):
+        for value in range(256):
+            if position not in (8, 9):  # these only ask for a header that never comes, of up to 16 MiB
+                check_refused_or_within_bounds(whole[:position] + bytes([value]) + whole[position + 1 :] + b"\1" * 16)
+
+
+@given(st.lists(st.sampled_from([0, 1, 700_000, 1 << 20, 2_500_000]), min_size=1, max_size=4))
+def test_pieces_keep_every_byte_in_order(sizes):
+    whole = memoryview(bytes(sum(sizes)))
+    parts = [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    position = np.frombuffer(whole, np.uint8).ctypes.data
+    for piece in message.pieces(parts):
+        assert sum(map(len, piece)) <= message.PIECE_BYTES
+        for cut in piece:
+            assert np.frombuffer(cut, np.uint8).ctypes.data == position
+            position += len(cut)
+    assert position - np.frombuffer(whole, np.uint8).ctypes.data == len(whole)
 
 
 def test_a_malformed_reply_is_refused():
