@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from heteps.cluster import Cluster, ServerGroup
 from heteps.coordinator.sizing import WINDOW_SECONDS, WINDOW_STEPS
+from heteps.errors import HetepsError
 from heteps.layout import ALIGNMENT, Variable
 from heteps.message import Header
 from heteps.optimizers.batches import batch_sizes
@@ -25,7 +27,9 @@ from heteps.testing.schedule import Schedule
 from heteps.testing.script import Course
 from heteps.workers.passes import LEASE_SECONDS
 
-_SIZING_STEPS = 12 * WINDOW_STEPS  # a change of sizes takes two windows, and may need a few more to correct it
+_SIZING_STEPS = 8 * WINDOW_STEPS  # of the slowest worker: a change of sizes takes two windows, and may be corrected
+_MOST_SIZING_STEPS = 1000
+_MOST_UNEQUAL = 1000  # the longest step over the shortest: the others' heartbeats go on while one computes
 _TIMEOUT = 1e6
 _NO_SHARE = 1e-12
 _GC_THRESHOLD = 200_000  # at the usual one, a third of a run with 1,000 workers goes on scanning live objects
@@ -40,11 +44,18 @@ class Epoch(NamedTuple):
 
 def steady_epoch(fleet: Fleet, workload: Workload) -> Epoch:
     """An epoch after the batch sizes have settled."""
+    computing = _computing(fleet, workload)
+    slowest = max(computing, key=computing.__getitem__)
+    if computing[slowest] > _MOST_UNEQUAL * _shortest_step(fleet, workload):
+        raise HetepsError(
+            f"{slowest} would take {computing[slowest]:g} s over a batch, over {_MOST_UNEQUAL:,} times as long as "
+            "the fastest worker's step. Check its speed, or leave it out."
+        )
     measured = {name: w for name, w in fleet.workers.items() if not (w.group.batch_size or w.group.speed)}
     messages = 0
     if any(one != other for one, other in pairwise(measured.values())):  # the coordinator will resize their batches
         pace = WINDOW_SECONDS / WINDOW_STEPS / _shortest_step(fleet, workload)
-        sizing = _epoch(fleet, replace(workload, steps=_SIZING_STEPS), pace)
+        sizing = _epoch(fleet, replace(workload, steps=_sizing_steps(fleet, workload)), pace)
         for name, worker in measured.items():
             size = max(sizing.workers[name]["batch_size"], 1)
             measured[name] = worker._replace(group=worker.group.model_copy(update={"batch_size": size}))
@@ -60,14 +71,23 @@ def _sizes(fleet: Fleet, workload: Workload) -> dict[str, float]:
     return {name: size * part for name, size in sizes.items()}
 
 
+def _computing(fleet: Fleet, workload: Workload) -> dict[str, float]:
+    sizes = _sizes(fleet, workload)
+    return {name: worker.overhead + sizes[name] / worker.speed for name, worker in fleet.workers.items()}
+
+
+def _sizing_steps(fleet: Fleet, workload: Workload) -> int:
+    """How many the mean worker makes while the slowest makes enough."""
+    rates = [1 / seconds for seconds in _computing(fleet, workload).values()]
+    lead = fmean(rates) / min(rates) if workload.terms["mode"] == "async" else 1
+    return min(round(_SIZING_STEPS * lead), _MOST_SIZING_STEPS)
+
+
 def _shortest_step(fleet: Fleet, workload: Workload) -> float:
     """A rough figure, only to choose the scale of time."""
-    sizes, bits = _sizes(fleet, workload), 8 * sum(server.size for server in fleet.servers.values())
-    alone = min(
-        w.overhead + sizes[name] / w.speed + 2 * bits / w.card.bandwidth + w.card.delay
-        for name, w in fleet.workers.items()
-    )
-    crowded = len(sizes) * max(
+    computing, bits = _computing(fleet, workload), 8 * sum(server.size for server in fleet.servers.values())
+    alone = min(computing[name] + 2 * bits / w.card.bandwidth + w.card.delay for name, w in fleet.workers.items())
+    crowded = len(fleet.workers) * max(
         max(8 * s.size / s.card.bandwidth, s.apply_seconds + s.size / s.apply_rate)
         for s in fleet.servers.values()
         if s.size

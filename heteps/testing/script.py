@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from heteps.message import Header
-from heteps.testing.learners import Learner
+from heteps.testing.learners import Learner, Rows
 from heteps.testing.loop import Loop
 from heteps.workers.buffers import Buffers
 from heteps.workers.passes import Batch, order
@@ -47,7 +49,7 @@ class Script:
         self.final: Buffers | None = None  # the true weights, once the last epoch has ended
         self._loop, self._course, self._learner, self._compute, self._peek = loop, course, learner, compute, peek
         self._seeds = [chance.getrandbits(32) for _ in range(course.epochs)]
-        self._order = lru_cache(2)(lambda seed: order(course.examples, seed, shuffle=course.shuffle))
+        self._order = lru_cache(2)(lambda seed: order(course.examples, seed, shuffle=True))
         self._logs: dict[int, Header] = {}
         self._observed = self._marks = 0
         self._true = learner.buffers()
@@ -62,7 +64,7 @@ class Script:
             self._mark(2 * epoch)
             steps = epoch * math.ceil(course.examples / course.reference)
             while batch := (yield from protocol.next_batch(current, lambda: self._loop.now)):
-                rows = self._order(current.seed)[batch.start : batch.stop]
+                rows = self._rows(batch)
                 yield self._compute(name, len(rows))
                 counted = batch.round[0] if batch.round else current.counted
                 update = self._learner.step(name, buffers, rows, steps + counted // course.reference, first=not counted)
@@ -78,6 +80,11 @@ class Script:
                 if epoch + 1 == course.epochs:
                     self.final = buffers
             yield from protocol.share({"logs": self._logs[epoch]})
+
+    def _rows(self, batch: Batch) -> Rows:
+        if self._course.shuffle:
+            return self._order(batch.of.seed)[batch.start : batch.stop]
+        return np.arange(batch.start, batch.stop)  # a forecast may have more examples than memory could list
 
     def _mark(self, number: int) -> None:
         if self._course.mark and number == self._marks:

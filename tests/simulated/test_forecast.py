@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from heteps import HetepsError
 from heteps.cli.app import app
+from heteps.testing import SimulatedCluster
 
 LAB = Path(__file__).parents[2] / "examples" / "lab.yaml"
 
@@ -83,6 +85,24 @@ def test_sync_waits_for_the_slowest_unless_batches_follow_measured_speed(cluster
     assert sync({}) == pytest.approx((400, 60, 20), rel=0.02)
 
 
+def test_a_worker_that_is_far_slower_gets_time_to_be_measured(cluster):
+    file = cluster(servers={"server": {}}, workers={"fast": {"replicas": 3}, "slow": {}})
+    found = forecast(f"{file} --batch-size 64 --parameters 1k --speed 3000 --speed slow=100 --no-what-if")
+    assert found["workers"][-1]["batch_size"] == 8
+
+
+@pytest.mark.parametrize("mode", ["async", "bounded", "sync"])
+def test_the_miniature_takes_as_long_as_the_job_at_its_real_size(mode):
+    job = f"--cluster {LAB} --parameters 70k --batch-size 72 --mode {mode} --steps 20 --no-what-if --jitter 0"
+    found = forecast(f"{job} --speed new=45 --speed recent=40 --speed old=22 --bandwidth 3Mbit --apply-rate 1e6")
+    speed, weights = {"new": 45, "recent": 40, "old": 22}, {"w": np.zeros(70_000, "float32")}
+    whole = SimulatedCluster(LAB, speed=speed, bandwidth="3Mbit", apply_rate=1e6).train(
+        lambda weights, rows: weights, weights, 20 * 72 * (1 if mode == "sync" else 3), batch_size=72, mode=mode
+    )
+    (epoch,) = whole.report["epochs"]
+    assert found["examples_per_second"] == pytest.approx(epoch["examples"] / epoch["seconds"], rel=0.01)
+
+
 def test_a_bound_is_kept_and_costs_speed():
     job = "--workers 6 --parameters 1k --step-seconds 0.1 --no-what-if --steps 20"
     free, bounded = forecast(job), forecast(f"{job} --mode bounded --max-staleness 2")
@@ -135,6 +155,7 @@ def test_the_text_gives_the_same_answers_and_says_what_it_assumed():
         ("--speed 1 --speed 2", "--speed is given twice"),
         ("--speed wroker=2", "Did you mean 'worker'"),
         ("--speed 5 --step-seconds 1", "--step-seconds is for workers with no --speed"),
+        ("--workers 2 --speed worker-1=0.001", "worker-1 would take 32000 s"),
         ("--step-seconds 0", "--step-seconds must be"),
         ("--delay nan", "delay must be"),
         ("--bandwidth 25GB", "not clearly bits or bytes"),
