@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy sizing prediction
+.PHONY: demo test lint wheel-check bench accuracy sizing prediction convergence
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -34,6 +34,11 @@ prediction: .venv/installed
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 accuracy: .venv/installed
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)')
+
+# STUDIES names some of the studies, such as "mlp race". A stopped run resumes.
+convergence: .venv/installed
+	$(BIN)/pip install --quiet -e '.[bench]'
+	OMP_NUM_THREADS=1 TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m benchmarks.convergence $(if $(DATA),--data '$(DATA)') $(STUDIES)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""Accuracy as workers multiply: real gradients on the simulated cluster."""
