@@ -54,7 +54,7 @@ def run(name: str, cluster: Path) -> Figures:
             role = ["--join", first] if servers else ["--cluster", str(cluster), "--report", str(report)]
             servers.append(start(server, "-m", "heteps", "server", "--listen", f"{host}:{_PORT}", *role))
         script = f"benchmarks.prediction.{case.script}_worker"
-        for child in [*(start(worker, "-m", script, name) for worker in members.worker_members), *servers]:
+        for child in [start("workers", "-m", script, name), *servers]:
             processes.wait(child, _SECONDS)
     status = json.loads(report.read_text())
     epoch, workers = status["epochs"][-1], status["workers"]

@@ -1,4 +1,4 @@
-"""A worker of one case, in `fit`."""
+"""The workers of one case, in `fit`."""
 
 import sys
 from typing import Any
@@ -7,13 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import heteps
 from benchmarks.prediction.cases import BATCH, CASES
+from benchmarks.prediction.forks import become_workers
 from benchmarks.prediction.pace import Pace
+from heteps import Strategy
 
 WIDTH = 500
 
 case = CASES[sys.argv[1]]
+become_workers(case)
 pace = Pace(case)
 
 
@@ -22,7 +24,7 @@ def paced(x: Any) -> Any:
     return x
 
 
-with heteps.Strategy(case.mode, max_staleness=case.max_staleness).scope():
+with Strategy(case.mode, max_staleness=case.max_staleness).scope():
     dense = keras.layers.Dense(case.parameters // WIDTH, use_bias=False)
     model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Lambda(paced, output_shape=(WIDTH,)), dense])
     model.compile("adam", "mse")
