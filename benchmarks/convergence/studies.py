@@ -37,11 +37,11 @@ def _with_tuned_sync(alone: Trial, fleet: str) -> dict[str, Trial]:
 
 
 def _race(alone: Trial) -> dict[str, Trial]:
-    timed = replace(alone, epochs=4, every=3000)
+    timed = replace(alone, epochs=6, every=3000)
     return {
         "Sync, equal batches": replace(timed, fleet="mixed8_equal", method="sync"),
         "Sync, sized batches": replace(timed, fleet="mixed8_sized", method="sync"),
-        "Default": replace(timed, fleet="mixed8", epochs=2),
+        "Default": replace(timed, fleet="mixed8", epochs=3),
     }
 
 
