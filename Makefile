@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy sizing prediction convergence
+.PHONY: demo test lint wheel-check bench accuracy sizing prediction convergence faults sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
 	$(BIN)/python examples/check_report.py run.json
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -30,6 +30,15 @@ sizing: .venv/installed
 
 prediction: .venv/installed
 	$(BIN)/python -m benchmarks.prediction
+
+faults: .venv/installed
+	$(BIN)/python -m benchmarks.faults
+
+sweep: .venv/installed
+	$(BIN)/python -m tests.simulated.schedules 0 10000
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.faults.soak
 
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 accuracy: .venv/installed

@@ -2,12 +2,17 @@
 
 import atexit
 import os
+import signal
 import sys
+import threading
 from types import TracebackType
 from typing import Self
 
 from heteps import settings
 from heteps.address import LOOPBACK, Address
+from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import Deadlines
 from heteps.errors import HetepsError
 from heteps.links import tokens
 from heteps.servers.server import Server
@@ -34,7 +39,7 @@ class Client(NumpyClient):
             addresses = Address.parse_list(address)
         else:
             with tokens.when_lacking("private"):
-                self._embedded = Server(Address(LOOPBACK, 0), seconds)
+                self._embedded = Server(Address(LOOPBACK, 0), seconds, Policy(Cluster.of(), Deadlines(seconds)))
             addresses = [self._embedded.address]
         try:
             super().__init__(Connection(addresses, name or settings.text(settings.NAME), seconds))
@@ -43,6 +48,9 @@ class Client(NumpyClient):
             raise
         self._pid = os.getpid()
         atexit.register(self._at_exit)
+        main = threading.current_thread() is threading.main_thread()
+        if address and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # the script's own handler stays
+            signal.signal(signal.SIGTERM, self._at_sigterm)
 
     def close(self) -> None:
         """Leave the job, which ends when its last worker has left. Exiting Python does this too."""
@@ -58,11 +66,23 @@ class Client(NumpyClient):
         # An exception that ended the script is in `last_value`; at a prompt, that one ended nothing.
         self._leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
+    def _at_sigterm(self, number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() == self._pid:
+            self._connection.resign("was told to stop")
+        signal.raise_signal(number)
+
     def _leave(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:  # a forked child is not the worker
             return
         atexit.unregister(self._at_exit)
-        self._connection.close(error)
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == self._at_sigterm
+        ):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # With an embedded server nobody is left to take over from an interrupted worker.
+        self._connection.close(None if self._embedded and isinstance(error, KeyboardInterrupt) else error)
         self._stop_embedded()
 
     def _stop_embedded(self) -> None:

@@ -12,12 +12,36 @@ class JobFailed(HetepsError):
     """The job has ended early, for the reason given."""
 
 
+class JobEnded(HetepsError):
+    """The job has finished without this member."""
+
+
+class Fenced(HetepsError):
+    """The job no longer accepts this incarnation of a member, which must join again."""
+
+
+class Moved(HetepsError):
+    """What was asked for is not here, or not now. The request changed nothing, and may be sent again."""
+
+
+class Stale(HetepsError):
+    """A push is so old that its batch must be computed again. It was not applied."""
+
+
 class LinkError(HetepsError):
     """A member could not be reached, or did not answer in time."""
 
 
 class ProtocolError(HetepsError):
     """A message was malformed, or contradicts what the receiver holds. It changed nothing."""
+
+
+class TooLarge(ProtocolError):
+    """A request is larger than any that is right for the server's shards. They may have moved."""
+
+
+class OtherJob(ProtocolError):
+    """The server belongs to another job than the member that has called it."""
 
 
 class NotFinite(HetepsError):

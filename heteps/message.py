@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps import errors
-from heteps.errors import HetepsError, ProtocolError
+from heteps.errors import HetepsError, ProtocolError, TooLarge
 from heteps.layout import ALIGNMENT, aligned
 
 Header = dict[str, Any]
@@ -190,7 +190,7 @@ class Answerer:
             raise _malformed(f"its {len(places):,} buffers are over the limit of {MAX_BUFFERS:,}")
         needed = sum(map(self._inline_bytes, places))
         if needed and needed > (limit := self._limit()):
-            raise _malformed(f"its {needed:,} bytes are over the limit of {limit:,}")
+            raise TooLarge(f"A message is malformed: its {needed:,} bytes are over the limit of {limit:,}.")
         block = self._room(header, needed)
         buffers, used = [], 0
         for size, offset in places:

@@ -24,6 +24,14 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Reserve:
+    """What else a server needs room for."""
+
+    snapshot: bool = False  # its shard, as it stood when a checkpoint began
+    log: bool = False  # each worker's push, until the shard's copy has it
+
+
+@dataclass(frozen=True)
 class Placement:
     """One server's part of the plan."""
 
@@ -49,9 +57,10 @@ class Placement:
         }
 
 
-def place(layout: Layout, servers: Sequence[Capacity], workers: int) -> list[Placement]:
+def place(layout: Layout, servers: Sequence[Capacity], workers: int, reserve: Reserve | None = None) -> list[Placement]:
     """Cut every section among `servers` in proportion to their capacity, within their memory."""
-    costs = [_held(section) + _buffers(section, workers) for section in layout.sections]
+    reserve = reserve or Reserve()
+    costs = [_held(section) + _buffers(section, workers, reserve) for section in layout.sections]
     needed = sum(cost * section.size for cost, section in zip(costs, layout.sections, strict=True))
     weights, reasons = _weights(servers, workers)
     limits = [server.memory / max(needed, 1) for server in servers]
@@ -85,7 +94,7 @@ def place(layout: Layout, servers: Sequence[Capacity], workers: int) -> list[Pla
                 server,
                 pieces[index],
                 bytes=sum(size * _held(section) for size, section in sizes),
-                buffer_bytes=sum(size * _buffers(section, workers) for size, section in sizes),
+                buffer_bytes=sum(size * _buffers(section, workers, reserve) for size, section in sizes),
                 reason=reasons[index],
             )
         )
@@ -96,9 +105,9 @@ def _held(section: Section) -> int:
     return 1 + len(section.rule.slots)
 
 
-def _buffers(section: Section, workers: int) -> int:
+def _buffers(section: Section, workers: int, reserve: Reserve) -> int:
     """A gradient and a reply for each worker. Frozen bytes are no part of a step."""
-    return 2 * workers if section.rule.pushed else 0
+    return (2 + reserve.log) * workers * section.rule.pushed + reserve.snapshot * _held(section)
 
 
 def _weights(servers: Sequence[Capacity], workers: int) -> tuple[list[float], list[str]]:

@@ -1,4 +1,6 @@
-"""Which pushes a shard has applied, so that a resent one changes nothing."""
+"""Which pushes of a pass a shard has applied, so that a resent one changes nothing."""
+
+from collections.abc import Sequence
 
 from heteps.errors import ProtocolError
 from heteps.message import Header
@@ -8,16 +10,19 @@ from heteps.ranges import RangeSet
 class Applied:
     """For one optimizer. A pass opens only once the one before has settled, so earlier passes are one number."""
 
-    def __init__(self) -> None:
-        self.number = -1
-        self.examples = 0
-        self.counted = 0  # towards `optimizer.iterations`, in examples
-        self._positions = RangeSet()
-        self._sequences: dict[int, int] = {}  # incarnation -> its last push outside any pass
+    def __init__(
+        self, number: int = -1, examples: int = 0, counted: int = 0, positions: Sequence[Sequence[int]] = ()
+    ) -> None:
+        self.number = number
+        self.examples = examples
+        self.counted = counted  # towards `optimizer.iterations`, in examples
+        self._positions = RangeSet(positions)
+
+    def to_wire(self) -> Header:
+        positions = [list(piece) for piece in self._positions.ranges()]
+        return {"number": self.number, "examples": self.examples, "counted": self.counted, "positions": positions}
 
     def has(self, push: Header) -> bool:
-        if "pass" not in push:
-            return bool(push["sequence"] <= self._sequences.get(push["incarnation"], -1))
         if not push["ranges"] or not all(0 <= start < stop for start, stop in push["ranges"]):
             raise ProtocolError("A push covers an empty range.")
         size = sum(stop - start for start, stop in push["ranges"])
@@ -31,9 +36,6 @@ class Applied:
         return held > 0
 
     def add(self, push: Header) -> None:
-        if "pass" not in push:
-            self._sequences[push["incarnation"]] = push["sequence"]
-            return
         if push["pass"] > self.number:
             self.number, self._positions, self.examples, self.counted = push["pass"], RangeSet(), 0, 0
         for start, stop in push["ranges"]:

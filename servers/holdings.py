@@ -1,62 +1,167 @@
-"""All that one server holds: it obeys the coordinator's orders, and gives each request to its shard."""
+"""All that one server holds, and who may touch it now. A plain object, like the shards in it."""
 
-from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
-from heteps.errors import NotFinite, ProtocolError
+from heteps.effects import Bell, Respond
+from heteps.errors import Fenced, HetepsError, Moved, NotFinite
+from heteps.links.line import Line
 from heteps.message import TRANSFER_BYTES, Header, Request
+from heteps.servers import requests
+from heteps.servers.copies import Copy, Log
 from heteps.servers.shard import Shard
+from heteps.servers.store import Block
 
-OPERATIONS = ("push", "pull", "assign")
+OPERATIONS = (*requests.OF_WORKERS, "copy", "fetch")
 
 
 class Holdings:
-    """A plain object, like the shards in it."""
+    """New shards are staged beside the old ones, and take their place when a plan opens that has them."""
 
-    def __init__(self) -> None:
-        self._plan = 0
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self.bell = Bell()  # rings when the log has an entry
+        self.log: Log | None = None  # a server that has a copy of its shard owns no other
+        self._not_finite, self._culprit = 0, ""
+        self.clear()
+
+    def clear(self) -> None:
+        self._close_log()
+        self._plan = self._generation = 0
         self._shards: dict[int, Shard] = {}
-        self._not_finite = 0
-        self._workers: dict[str, Header] = defaultdict(
-            lambda: {"examples": 0, "pushes": 0, "staleness_sum": 0.0, "staleness_max": 0.0}
-        )
+        self._staged: tuple[int, Mapping[int, Shard]] = 0, {}
+        self._marks: dict[int, Header] = {}  # for each shard that it owns, the last push that it took from each worker
+        self._copies: dict[int, Copy] = {}
+        self._allowed: Header | None = None  # while pushes are held, the marks up to which they still pass
+        self._snapshot: tuple[int | None, dict[int, list[Block]]] = None, {}
+        self.fence({"up_to": 0, "but": ()})
 
     def message_limit(self) -> int:
         """The most bytes that a request and its reply can rightly have."""
-        return max([2 * TRANSFER_BYTES, *(shard.step_bytes for shard in self._shards.values())])
+        return max([2 * TRANSFER_BYTES, *(shard.step_bytes for shard in list(self._shards.values()))])
 
-    def handle(self, request: Request) -> Header:
-        if request.header["plan"] != self._plan:
-            raise ProtocolError(f"A request is for plan {request.header['plan']}; the plan is {self._plan}.")
-        if request.header["shard"] not in self._shards:
-            raise ProtocolError(f"A request is for shard {request.header['shard']}, which this server does not hold.")
-        try:
-            return self._shards[request.header["shard"]].handle(request)
-        except NotFinite:
-            self._not_finite += 1
-            raise
+    def handle(self, request: Request, respond: Respond) -> None:
+        header = request.header
+        if header["op"] in requests.OF_WORKERS:
+            requests.check(header)
+        if header["job"] != self._line.job or self._line.job is None:
+            raise Moved("This server has no shard of that job.")
+        if header["op"] == "fetch":
+            block = self._blocks(header)[header["section"]]
+            request.into[0][:] = block.window(header["row"], header["offset"], request.into[0].size)
+            respond({})
+        elif header["plan"] != self._plan:
+            raise Moved(f"A request is for plan {header['plan']}; the plan here is {self._plan}.")
+        elif header["shard"] not in (self._copies if header["op"] == "copy" else self._marks):
+            raise Moved(f"A request is for shard {header['shard']}, which this server does not hold.")
+        elif header["op"] == "copy":
+            respond(self._copies[header["shard"]].handle(request))
+        else:
+            self._serve(request, respond)
 
-    def obey(self, order: Header) -> Header:
-        """Carry out an order. Repeating one changes nothing."""
-        if order["op"] == "settle":
-            return {"shards": [s.settle(order["pass"], order["fenced"]) for s in self._shards.values()]}
-        if order["plan"] > self._plan:
-            self._plan, self._shards = order["plan"], {}  # free the old before taking the new
-            self._shards = {
-                spec["shard"]: Shard(spec, self._count if spec["counts"] else None) for spec in order["shards"]
-            }
-        return {}
+    def owned(self) -> dict[int, Shard]:
+        return {index: self._shards[index] for index in self._marks}
 
-    def statistics(self) -> Header:
+    def stage(self, generation: int, shards: Mapping[int, Shard]) -> None:
+        self._staged = generation, shards
+
+    def open(self, order: Header) -> None:
+        (generation, staged), self._staged = self._staged, (0, {})
+        shards = self._shards if self._generation == order["generation"] else {}
+        shards = {**shards, **staged} if generation == order["generation"] else shards
+        owns = dict(order["owns"])
+        if lacking := {*owns, *order["copies"]} - shards.keys():
+            raise HetepsError(f"It does not have shard {min(lacking)}, which the plan gives it.")
+        self._generation, self._shards = order["generation"], {i: shards[i] for i in (*owns, *order["copies"])}
+        self._allowed = {} if order["held"] else None
+        self.fence(order["fence"])
+        if order["plan"] != self._plan:
+            self._close_log()
+            self._plan, self._marks = order["plan"], {index: {} for index in owns}
+            self._copies = {index: Copy(shards[index]) for index in order["copies"]}
+            for index in (index for index in owns if owns[index]):
+                place = {"job": self._line.job, "plan": self._plan, "shard": index}
+                self.log = Log(self._line, owns[index], place, self.bell.ring)
+
+    def fence(self, fence: Header) -> None:
+        self._fenced_up_to, self._unfenced = fence["up_to"], frozenset(fence["but"])
+
+    def settle(self, number: int, confirmed: Respond) -> Header:
+        """The report holds only once `confirmed` is called: until then the copy may lack what is in it."""
+        report = {"shards": [{"shard": index, **shard.settle(number)} for index, shard in self.owned().items()]}
+        self._answer(Request({"op": "settle", "pass": number}), confirmed, {})
+        return report
+
+    def hold(self, allowed: Header) -> Header:
+        self._allowed = allowed
         return {
-            "bytes": sum(shard.nbytes for shard in self._shards.values()),
-            "progress": [shard.progress for shard in self._shards.values()],
-            "not_finite": self._not_finite,
-            "workers": {name: dict(counts) for name, counts in self._workers.items()},
+            "shards": [
+                {"shard": index, "state": shard.state(), "marks": dict(self._marks[index]), "in_round": shard.in_round}
+                for index, shard in self.owned().items()
+            ]
         }
 
-    def _count(self, worker: str, examples: int, staleness: float) -> None:
-        counts = self._workers[worker]
-        counts["examples"] += examples
-        counts["pushes"] += 1
-        counts["staleness_sum"] += staleness
-        counts["staleness_max"] = max(counts["staleness_max"], staleness)
+    def release(self, snapshot: int | None) -> None:
+        """Let pushes pass. With a number, first keep the bytes as they stand; without, drop those that were kept."""
+        self._snapshot = None, {}
+        if snapshot is not None:
+            owned = {index: shard.blocks() for index, shard in self.owned().items()}
+            self._snapshot = snapshot, {i: [Block(b.start, b.rows.copy()) for b in owned[i]] for i in owned}
+        self._allowed = None
+
+    def statistics(self) -> Header:
+        owned, log = self.owned().values(), self.log
+        stuck = log and log.stuck is not None and self._line.now() - log.stuck > self._line.deadlines.silence
+        return {
+            "plan": self._plan,
+            "bytes": sum(shard.nbytes for shard in self._shards.values()),
+            "progress": [shard.progress for shard in owned],
+            "pushes": max((shard.pushes for shard in owned), default=0),
+            "not_finite": self._not_finite,
+            "culprit": self._culprit,
+            "copy_fails": self._plan if stuck else None,
+        } | ({"tallies": dict(self._shards[0].tallies)} if 0 in self._marks else {})
+
+    def _serve(self, request: Request, respond: Respond) -> None:
+        header, marks = request.header, self._marks[request.header["shard"]]
+        if header["incarnation"] <= self._fenced_up_to and header["incarnation"] not in self._unfenced:
+            raise Fenced(f"{header['worker']} has been lost or replaced, so its request is refused.")
+        if self.log and self.log.stuck is not None:
+            raise Moved("The shard's copy does not answer.")
+        key, mark = _mark(header) if header["op"] == "push" else ("", 0)
+        if key and self._allowed is not None and not (key in self._allowed and mark <= self._allowed[key]):
+            raise Moved("Pushes are held for a moment.")
+        try:
+            reply = self._shards[header["shard"]].handle(request)
+        except NotFinite:
+            self._not_finite, self._culprit = self._not_finite + 1, header["worker"]
+            raise
+        if key:
+            marks[key] = max(mark, marks.get(key, mark))
+        self._answer(request, respond, reply)
+
+    def _answer(self, request: Request, respond: Respond, reply: Header) -> None:
+        if self.log:
+            self.log.append(request, respond, reply)
+        else:
+            respond(reply)
+
+    def _blocks(self, header: Header) -> list[Block]:
+        number, kept = self._snapshot
+        if "snapshot" in header and header["snapshot"] == number and header["shard"] in kept:
+            return kept[header["shard"]]
+        if header.get("plan") == self._plan and self._allowed is not None and header["shard"] in self._marks:
+            return self._shards[header["shard"]].blocks()
+        raise HetepsError("The bytes that were to be fetched are no longer there.")
+
+    def _close_log(self) -> None:
+        log, self.log = self.log, None
+        if log:
+            log.close()
+
+
+def _mark(push: Header) -> tuple[str, Any]:
+    """Whose turn a push belongs to, and its place in that order. The pushes of a round go together."""
+    if "round" in push:
+        return "round", [push["pass"], push["round"][0]]
+    return f"of {push['token']}", push["sequence"]

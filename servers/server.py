@@ -1,27 +1,28 @@
-"""A running server: links and threads around its holdings and, in the job's first server, the coordinator."""
+"""A running server: links, threads and locks around its logic."""
 
 import logging
 import os
+import queue
 import secrets
 import socket
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Self
 
 from heteps import machine
 from heteps.address import Address
-from heteps.cluster import Cluster
-from heteps.coordinator.core import Coordinator
-from heteps.errors import HetepsError, JobFailed, ProtocolError
-from heteps.links.control import Control, find_coordinator
+from heteps.coordinator.policy import Policy
+from heteps.effects import Steps
+from heteps.errors import HetepsError, JobFailed, Moved
+from heteps.links.control import line_to
 from heteps.links.listener import Listener
 from heteps.links.routes import ends_of_route, is_loopback
+from heteps.links.runner import Closed, Runner
 from heteps.links.threads import spawn
-from heteps.message import Header, Request, accepted
-from heteps.servers.desk import Desk
-from heteps.servers.holdings import OPERATIONS, Holdings
+from heteps.message import TRANSFER_BYTES, Header, Request, refusal
+from heteps.servers.node import Node
 
 _STOP_SECONDS = 3.0
 _log = logging.getLogger("heteps")
@@ -38,33 +39,44 @@ class Offer:
 
 
 class Server:
-    """Listens from the moment it is made. With no `join` it is the first, and waits for `cluster`."""
+    """Listens from the moment it is made. Given a policy it is a job's first server; else it joins one.
+
+    `folder` is where it keeps the checkpoints if it comes to coordinate, in place of the job's path.
+    """
 
     def __init__(
         self,
         listen: Address,
         timeout: float,
+        job: Policy | Sequence[Address],
         offer: Offer | None = None,
-        join: Sequence[Address] = (),
-        cluster: Cluster | None = None,
+        folder: str | None = None,
     ) -> None:
         self._timeout = timeout
-        self._holdings = Holdings()
-        self._lock = threading.Lock()
-        self._identity: Header = {}
-        self._coordinator: Address | None = None
-        self._control: Control | None = None
+        self._locks = {part: threading.Lock() for part in ("seat", "keeper", "archive")}
+        self._local: dict[str, Callable[[Request], Header]] = {}
+        self._runners: list[Runner] = []
+        self._stopped = False
         self._error: HetepsError | None = None
-        self._done = threading.Event()
-        self._desk = None if join else Desk(Coordinator(cluster or Cluster.of(), timeout), timeout)
-        try:
-            self._listener = Listener(listen, self._handle, self._holdings.message_limit)
-        except HetepsError:
-            if self._desk:
-                self._desk.close()
-            raise
+        self._ready, self._done = threading.Event(), threading.Event()
+        self._listener = Listener(listen, self._handle, self._message_limit)
         self.address = self._listener.address
-        self._thread = spawn(self._run, offer or Offer(), join)
+        self._local[str(self.address)] = self._answer
+        offer = offer or Offer()
+        line = line_to(offer.name or "This server", [self.address] if isinstance(job, Policy) else job, timeout)
+        origin = {"token": secrets.token_hex(8), "pid": os.getpid(), "host": socket.gethostname()}
+        origin |= {"address": str(self.address), "machine_memory": machine.memory(), **asdict(offer)}
+        self._node = Node(line, origin, self._advertise, folder)
+        try:
+            if isinstance(job, Policy):
+                self._node.seat.found(job)
+        except BaseException:
+            self.stop()
+            raise
+        self._ready.set()
+        for part, steps in self._node.background():
+            spawn(self._guard, part, steps)
+        spawn(self._attend)
 
     def __enter__(self) -> Self:
         return self
@@ -73,105 +85,101 @@ class Server:
         self.stop()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether the job has ended. Raises the reason if it failed."""
+        """Whether the job has ended, or this server has left it. Raises the reason if the job failed."""
         ended = self._done.wait(seconds)
-        if self._error:
+        if ended and self._error:
             raise self._error
         return ended
 
-    def status(self) -> Header:
-        status: Header = self._ask({"op": "status"})["status"]
-        return status
+    def status(self) -> Header | None:
+        """The job's, as this server has it if it coordinates, or had it when it last did."""
+        with self._locks["seat"]:
+            seat = self._node.seat
+            return seat.chair.coordinator.status() if seat.chair else seat.last_status
 
-    def stop(self) -> None:
-        """Close every port. A job that is still running fails, since its shards are here."""
-        if not self._done.is_set() and self._identity:
-            spawn(self._fail, "was stopped").join(_STOP_SECONDS)
-            self._done.wait(_STOP_SECONDS)
+    @property
+    def coordinates(self) -> bool:
+        return self._node.seat.chair is not None
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether the job has copies or checkpoints, and so can outlive this process."""
+        policy = self._node.seat.policy
+        return bool(policy and (policy.copies > 1 or policy.folder))
+
+    def drain(self) -> None:
+        self._run(self._node.drain())
+
+    def stop(self, *, fail: bool = True) -> None:
+        """Close every port. With `fail`, a job that is still running ends, and does not wait for a restart."""
+        if self._stopped:
+            return
+        self._stopped = True
+        if fail and self._ready.is_set() and not self._done.is_set():
+            self._fail("was stopped")
+            self._done.wait(_STOP_SECONDS if self._node.line.job or self.coordinates else 0)
+        for runner in self._runners:
+            runner.close()
+        with self._locks["seat"]:
+            self._node.seat.step_down()
         self._listener.close()
-        if self._desk:
-            self._desk.close()
+        self._node.archive.close()
+
+    def _message_limit(self) -> int:
+        return self._node.keeper.holdings.message_limit() if self._ready.is_set() else TRANSFER_BYTES
 
     def _handle(self, request: Request) -> Header:
-        operation = request.header["op"]
-        if operation in OPERATIONS:
-            with self._lock:
-                return self._holdings.handle(request)
-        if operation == "locate":
-            return {"here": bool(self._desk), "coordinator": self._coordinator and str(self._coordinator)}
-        if not self._desk:
-            raise ProtocolError(f"This server is not the job's first, and has no operation '{operation}'.")
-        return self._desk.ask(request.header)
+        if not self._ready.is_set():
+            raise Moved("The server is starting.")
+        replies: queue.SimpleQueue[Header] = queue.SimpleQueue()
+        part = self._node.part_for(request.header)
+        with self._locks[part]:
+            self._node.handle(request, lambda reply: replies.put(reply))  # each must be a ticket of its own
+        try:
+            return replies.get(timeout=self._node.line.deadlines.silence)
+        except queue.Empty:
+            raise Moved("The server is waiting for another one.") from None
 
-    def _ask(self, header: Header) -> Header:
-        if self._desk:
-            return accepted(self._desk.ask(header))
-        assert self._control
-        return self._control.ask_once(header)
+    def _answer(self, request: Request) -> Header:
+        try:
+            return self._handle(request)
+        except HetepsError as error:
+            return refusal(error)
+
+    def _advertise(self, coordinator: str) -> str:
+        own = coordinator == str(self.address)
+        address = str(
+            self.address if own else _advertised(self._node.line.who, self.address, Address.parse(coordinator))
+        )
+        self._local[address] = self._answer
+        return address
+
+    def _run(self, steps: Steps[None], part: str | None = None) -> None:
+        with closing(Runner(self._local)) as runner:
+            self._runners.append(runner)
+            runner.run(steps, self._locks[part] if part else None)
 
     def _fail(self, what: str) -> None:
-        header = {"op": "fail", **self._identity, "reason": f"{self._identity['name']} {what}."}
         with suppress(HetepsError):
-            if self._coordinator:  # on a line of its own: the usual one may be in mid-request
-                control = Control(self._identity["name"], self._coordinator, _STOP_SECONDS)
-                control.ask_once(header)
-                control.close()
-            else:
-                self._ask(header)
+            self._run(self._node.fail(what, _STOP_SECONDS if self._node.line.job else _STOP_SECONDS / 10))
 
-    def _run(self, offer: Offer, join: Sequence[Address]) -> None:
+    def _guard(self, part: str, steps: Steps[None]) -> None:
         try:
-            self._join(offer, join)
-            self._follow_orders()
+            self._run(steps, part)
+        except Closed:
+            pass
         except HetepsError as error:
-            self._error = error
+            self._error = self._error or error
         except Exception as error:
-            self._error = JobFailed(f"{self._identity.get('name', 'The server')} failed: {error!r}.")
-            if self._identity:
-                self._fail(f"failed: {error!r}")
-        finally:
-            if self._desk and self._identity:
-                self._desk.over.wait(self._timeout)
-            if self._control:
-                self._control.close()
+            _log.exception("heteps: %s has failed.", self._node.line.who)
+            self._error = JobFailed(f"{self._node.line.who} failed: {error!r}.")
+            self._fail(f"failed: {error!r}")
             self._done.set()
 
-    def _join(self, offer: Offer, join: Sequence[Address]) -> None:
-        address = self.address
-        if join:
-            who = offer.name or "This server"
-            self._coordinator = find_coordinator(who, join, self._timeout)
-            self._control = Control(who, self._coordinator, self._timeout)
-            address = _advertised(who, address, self._coordinator)
-        self._identity = self._ask(
-            {
-                "op": "join",
-                "role": "server",
-                "token": secrets.token_hex(8),
-                "pid": os.getpid(),
-                "host": socket.gethostname(),
-                "address": str(address),
-                "first": not join,
-                "machine_memory": machine.memory(),
-                **asdict(offer),
-            }
-        )
-
-    def _follow_orders(self) -> None:
-        """Each request for the next order is also a heartbeat, and carries the last order's result."""
-        done: Header = {}
-        while True:
-            with self._lock:
-                statistics = self._holdings.statistics()
-            order = self._ask({"op": "orders", **self._identity, "statistics": statistics, **done})
-            if "waiting" in order:
-                continue
-            with self._lock:
-                if order["op"] == "end":
-                    statistics = self._holdings.statistics()
-                    break
-                done = {"done": order["number"], "result": self._holdings.obey(order)}
-        self._ask({"op": "leave", **self._identity, "statistics": statistics})
+    def _attend(self) -> None:
+        self._guard("keeper", self._node.keeper.run())
+        self._guard("seat", self._node.farewell())
+        self._done.set()
 
 
 def _advertised(who: str, listening: Address, coordinator: Address) -> Address:

@@ -1,20 +1,20 @@
 """A shard: one piece of every section, and the clocks and applied sets that go with them."""
 
-import math
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from heteps import optimizers
-from heteps.errors import NotFinite, ProtocolError
+from heteps.errors import NotFinite, ProtocolError, Stale
 from heteps.message import Buffer, Header, Request
 from heteps.optimizers.kernels import all_finite
 from heteps.optimizers.policy import Clock, Step
 from heteps.optimizers.rule import Optimizer
 from heteps.servers.applied import Applied
 from heteps.servers.rounds import Round
-from heteps.servers.store import Store
+from heteps.servers.store import Block, Store
 
 _NO_STEP = Step(rate=0.0, weight=0.0, staleness=0.0, lag=0.0)
 
@@ -22,31 +22,38 @@ _NO_STEP = Step(rate=0.0, weight=0.0, staleness=0.0, lag=0.0)
 class Shard:
     """A plain object, with no socket, thread or clock. A refused request leaves it unchanged.
 
-    `count` is told the worker, examples and staleness of each applied push; one shard of a job has it.
+    The same requests in the same order give the same shard, which is how a copy keeps up.
+    `state` is all or part of what `Shard.state` gave for another shard of the model.
     """
 
-    def __init__(self, spec: Header, count: Callable[[str, int, float], None] | None = None) -> None:
-        self._clocks = [
-            Clock(spec["reference"], spec["lag"], iterations, correction=spec.get("correction", "full"))
+    def __init__(self, spec: Header, state: Header | None = None) -> None:
+        state = copy.deepcopy(state or {})
+        self._clocks = [Clock(**fields) for fields in state.get("clocks", ())] or [
+            Clock(spec["reference"], spec["lag"], iterations, correction=spec["correction"])
             for iterations in spec["iterations"]
         ]
-        self._applied = [Applied() for _ in self._clocks]
+        self._applied = [Applied(**fields) for fields in state.get("applied", [{}] * len(self._clocks))]
+        self._sequences: dict[str, int] = state.get("sequences", {})  # the last of each worker's that has no lease
+        self.pushes: int = state.get("pushes", 0)
+        # By worker: examples, pushes, and the sum and the largest of their staleness.
+        self.tallies: dict[str, list[float]] = state.get("tallies", {})
+        # Of the current pass alone.
+        self._metrics = {number: np.frombuffer(sums, "<f8") for number, sums in state.get("metrics", ())}
         self._stores: list[Store] = []
         self._trained: list[list[int]] = [[] for _ in self._clocks]  # each optimizer's sections
         self._deltas: list[int] = []
         for section, (wire, size, optimizer) in enumerate(spec["pieces"]):
             rule = optimizers.from_wire(wire)
-            self._stores.append(Store(rule, size, spec["iterations"][optimizer]))
+            scalars = state["scalars"][section] if "scalars" in state else rule.scalars(spec["iterations"][optimizer])
+            self._stores.append(Store(rule, size, scalars))
             if rule.pushed:
                 (self._trained[optimizer] if isinstance(rule, Optimizer) else self._deltas).append(section)
+        self._starts = [start for start, _ in spec["extents"]]
         self._round = Round()
-        self._fenced: set[int] = set()
-        self._count = count
-        self._metrics: dict[int, NDArray[np.float64]] = {}  # of the current pass alone
 
     @property
     def nbytes(self) -> int:
-        return sum(store.nbytes for store in self._stores)
+        return sum(store.rows.nbytes for store in self._stores)
 
     @property
     def step_bytes(self) -> int:
@@ -58,26 +65,41 @@ class Shard:
         """The current pass, and how many of its examples are applied."""
         return self._applied[0].number, self._applied[0].examples
 
+    @property
+    def in_round(self) -> bool:
+        return self._round.extent is not None
+
+    def blocks(self) -> list[Block]:
+        return [Block(start, store.rows) for start, store in zip(self._starts, self._stores, strict=True)]
+
+    def state(self) -> Header:
+        """All but the bytes, outside a round. Checkpoints hold this, so its keys must stay readable."""
+        return {
+            "clocks": [asdict(clock) for clock in self._clocks],
+            "applied": [applied.to_wire() for applied in self._applied],
+            "sequences": dict(self._sequences),
+            "pushes": self.pushes,
+            "tallies": copy.deepcopy(self.tallies),
+            "metrics": [[number, sums.tobytes()] for number, sums in self._metrics.items()],
+            "scalars": [[float(value) for value in store.scalars] for store in self._stores],
+        }
+
     def handle(self, request: Request) -> Header:
+        """The header has passed `requests.check`."""
         header = request.header
-        if header["incarnation"] in self._fenced:
-            raise ProtocolError(f"{header['worker']} has been replaced or has left, so its request is refused.")
-        match header["op"]:
-            case "push":
-                return self._push(request)
-            case "pull":
-                for window, target in self._windows(header["windows"], request.into):
-                    target[:] = window
-            case "assign":
-                for window, source in self._windows(header["windows"], request.buffers):
-                    window[:] = source
-            case other:
-                raise ProtocolError(f"A shard has no operation '{other}'.")
+        if header["op"] == "push":
+            return self._push(request)
+        if header["op"] == "pull":
+            for window, target in self._windows(header["windows"], request.into):
+                target[:] = window
+        elif header["sequence"] > self._sequences.get(key := f"assign {header['token']}", -1):
+            for window, source in self._windows(header["windows"], request.buffers):
+                window[:] = source
+            self._sequences[key] = header["sequence"]  # a late copy must not undo the pushes that follow
         return {"clocks": [clock.examples for clock in self._clocks]}
 
-    def settle(self, number: int, fenced: Sequence[int]) -> Header:
-        """Fence incarnations and report a pass, as one operation: what they have not pushed never arrives."""
-        self._fenced.update(fenced)
+    def settle(self, number: int) -> Header:
+        """What it holds of a pass. A round that has lost a worker is applied as it is."""
         self._close_round()
         metrics = self._metrics.get(number)
         return {**self._applied[0].report(number), "metrics": None if metrics is None else metrics.tobytes()}
@@ -85,6 +107,8 @@ class Shard:
     def _windows(self, places: Sequence[Sequence[int]], buffers: Sequence[Buffer]) -> list[tuple[Buffer, Buffer]]:
         if len(places) != len(buffers):
             raise ProtocolError(f"A request has {len(buffers)} buffers for {len(places)} places.")
+        if any(section >= len(self._stores) for section, _, _ in places):
+            raise ProtocolError("A request names a section that the model does not have.")
         return [
             (self._stores[section].window(row, offset, buffer.size), buffer)
             for (section, row, offset), buffer in zip(places, buffers, strict=True)
@@ -97,38 +121,53 @@ class Shard:
         gradients among the buffers.
         """
         push = request.header
+        self._check(request)
         clock, applied = self._clocks[push["optimizer"]], self._applied[push["optimizer"]]
-        self._check(request, clock)
         stores, count = [self._stores[section] for section in push["sections"]], len(push["sections"])
         corrections = self._windows(push.get("corrections", ()), request.buffers[count:])
-        step = _NO_STEP
-        if applied.has(push):
+        step, leased = _NO_STEP, "pass" in push
+        if applied.has(push) if leased else push["sequence"] <= self._sequences.get(push["token"], -1):
             for store, reply in zip(stores, request.into, strict=False):
                 reply[:] = store.window(0, 0, store.size)
-        else:
-            if not all(all_finite(buffer.view(np.uint32)) for buffer in request.buffers):
-                raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
-            if self._count and "metrics" in push:
-                self._add_metrics(push)
+            return {"clock": clock.examples, "staleness": 0.0, "counted": applied.counted, "pushes": self.pushes}
+        pulled_at = min(push["pulled_at"], clock.examples)  # a shard from a checkpoint may be behind the worker
+        if leased and push["weight"] and "round" not in push and clock.too_stale(pulled_at):
+            raise Stale(f"A push of {push['worker']} is far staler than the others, and was refused.")
+        if not all(all_finite(buffer.view(np.uint32)) for buffer in request.buffers):
+            raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
+        if leased:
+            self._add_metrics(push)
             applied.add(push)
-            if "round" in push:
-                self._add_to_round(request, corrections)
-            else:
-                # About `span` workers see the same violation before the first one's correction arrives.
-                _correct(corrections, 1 / (1 + clock.lag))
-                if push["weight"]:
-                    step = clock.advance(push["weight"], push["pulled_at"], push["rate"])
-                for store, gradient, reply in zip(stores, request.buffers, request.into, strict=False):
-                    store.apply(step._replace(ahead=push.get("ahead", True)), gradient, reply)
-            if self._count and push["examples"]:
-                self._count(push["worker"], push["examples"], step.staleness)
-        return {"clock": clock.examples, "staleness": step.staleness, "counted": applied.counted}
+        else:
+            self._sequences[push["token"]] = push["sequence"]
+        if "round" in push:
+            self._add_to_round(request, corrections)
+        else:
+            # About `span` workers see the same violation before the first one's correction arrives.
+            _correct(corrections, 1 / (1 + clock.lag))
+            if push["weight"]:
+                step = clock.advance(push["weight"], pulled_at, push["rate"])
+            for store, gradient, reply in zip(stores, request.buffers, request.into, strict=False):
+                store.apply(step._replace(ahead=push["ahead"]), gradient, reply)
+        self._count(push["worker"], push["examples"], step.staleness)
+        return {"clock": clock.examples, "staleness": step.staleness, "counted": applied.counted, "pushes": self.pushes}
 
-    def _check(self, request: Request, clock: Clock) -> None:
+    def _count(self, worker: str, examples: int, staleness: float) -> None:
+        self.pushes += 1
+        if examples:
+            total, pushes, summed, most = self.tallies.get(worker, (0, 0, 0.0, 0.0))
+            self.tallies[worker] = [total + examples, pushes + 1, summed + staleness, max(most, staleness)]
+
+    def _check(self, request: Request) -> None:
+        """Kernels check no bounds, so nothing reaches one unless every size is right."""
         push = request.header
-        counts = all(isinstance(push[key], int) and push[key] >= 0 for key in ("weight", "examples"))
-        if not (counts and 0 <= push["pulled_at"] <= clock.examples and math.isfinite(push["rate"])):
-            raise ProtocolError(f"A push of {push['worker']} has an impossible weight, clock or rate.")
+        if push["optimizer"] >= len(self._clocks):
+            raise ProtocolError(f"A push of {push['worker']} is for an optimizer that the model does not have.")
+        for (section, row, offset), values in zip(
+            push.get("corrections", ()), request.buffers[len(push["sections"]) :], strict=False
+        ):
+            if section not in self._trained[push["optimizer"]] or row or offset % 4 or values.size % 4:
+                raise ProtocolError(f"A push of {push['worker']} corrects something other than trained weights.")
         trained = self._trained[push["optimizer"]] if push["weight"] else []
         if list(push["sections"]) in (trained, sorted(trained + self._deltas)):
             sizes = [self._stores[section].size for section in push["sections"]]
@@ -160,6 +199,8 @@ class Shard:
             self._stores[section].apply(step, mean, reply=mean)
 
     def _add_metrics(self, push: Header) -> None:
+        if "metrics" not in push:
+            return
         delta = np.frombuffer(push["metrics"], "<f8")
         total = self._metrics.get(push["pass"])
         if total is not None and total.size != delta.size:

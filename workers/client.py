@@ -98,7 +98,7 @@ class NumpyClient(Position):
     ) -> Weights:
         """Put float32 variables on the servers, in place of any declared before. Every worker calls this.
 
-        `optimizer` is "sgd", "adam" or "adamw", with the settings and defaults of Keras. `batch_size` is the
+        `optimizer` is a name such as "sgd" or "adam", with the settings and defaults of Keras. `batch_size` is the
         reference batch: the one that the learning rate was chosen for. `correction` is what the servers do about
         staleness: "full", "divide" (the step, by the staleness) or "none". Returns the chief's values.
         """
@@ -153,7 +153,7 @@ class NumpyClient(Position):
                 raise HetepsError(
                     f"The gradient of '{variable.name}' has shape {gradient.shape}, not {variable.shape}."
                 )
-            self._connection.stage(buffers, index, gradient)
+            self._protocol.stage(index, gradient)
         self._connection.run(self._protocol.push(Update(rate, examples), self._batch))
         self._batch = None
         return self._weights()

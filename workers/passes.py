@@ -25,8 +25,9 @@ class Batch(NamedTuple):
 
 
 class Pass:
-    def __init__(self, number: int, seed: int, same_order: bool, step_seconds: float) -> None:
+    def __init__(self, number: int, seed: int, same_order: bool, step_seconds: float, incarnation: int) -> None:
         self.number = number
+        self.incarnation = incarnation  # of the worker, when it took its lease
         self.seed = seed
         self.same_order = same_order  # all workers' data begins alike
         self.step_seconds = step_seconds  # the last measure of it
@@ -76,6 +77,11 @@ class Pass:
 
     def accept(self, lease: Header) -> None:
         self._lease, self._next = lease, lease["range"][0]
+        self.counted = max(self.counted, lease["counted"])
+
+    def forfeit(self, incarnation: int) -> None:
+        """The worker has joined again, and the coordinator has taken its lease back."""
+        self.incarnation, self.seen, self._next, self._started = incarnation, 0, self.lease_end, None
 
     def batch(self, now: float) -> Batch:
         lease, start = self._lease, self._next

@@ -1,22 +1,33 @@
-"""What a worker says, and in what order. It holds no socket, thread or clock.
+"""What a worker says, and in what order. Each operation is a generator of effects."""
 
-Each operation is a generator that yields what it wants sent and is given the replies: a header for the
-coordinator, or a list of requests for shards, which go out at once.
-"""
-
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps.effects import Steps
+from heteps.errors import Fenced, Moved, NotFinite, Stale
 from heteps.message import TRANSFER_BYTES, Buffer, Header, Request
 from heteps.optimizers.rule import Optimizer
 from heteps.workers.buffers import Buffers
 from heteps.workers.passes import LEASE_SECONDS, Batch, Pass
+from heteps.workers.routes import Routes
+from heteps.workers.session import Session
 
-T = TypeVar("T")
-Exchange = list[tuple[Header, Request]]  # each request with its shard's route
-Steps = Generator[Header | Exchange, Any, T]
 _Parts = tuple[list[int], list[tuple[list[Buffer], list[Buffer]]]]
+
+MOST_NOT_FINITE = 3  # gradients in a row
+
+
+class Duty(NamedTuple):
+    """What the chief does in a job-wide call. It is done again, by whoever is chief, if that one is lost."""
+
+    of: str  # "weights" if it writes to the shards
+    steps: Callable[[Header], Steps[Header]]  # from how the call opened, to its result
 
 
 class Update(NamedTuple):
@@ -34,42 +45,67 @@ class Update(NamedTuple):
 
 
 class Protocol:
-    def __init__(self, joined: Header) -> None:
-        self.name: str = joined["name"]
-        self.identity = {"name": self.name, "incarnation": joined["incarnation"]}
-        self.is_chief: bool = joined["is_chief"]
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.routes = Routes(session)
         self.reference = 0
         self.staleness = 0.0  # of the last push. While it is 0, the reply held the true weights
-        self._sender = {"worker": self.name, "incarnation": joined["incarnation"]}
         self.calls = 0
         self.clocks: list[list[int]] = []  # of each shard and optimizer, when this worker's weights were sent
-        self._pushes = 0
-        self._plan = 0
-        self._routes: list[Header] = []
+        self._replaying = False  # the job has passed this part of the script, so pushes are dropped
+        self._redrawn = False  # and so they are for a batch that another worker has drawn before
+        self._sequence = 0
+        self._not_finite: Counter[int] = Counter()  # by optimizer, since its last push
+        self._plan = 0  # that `clocks` and `_parts` are for
         self._parts: dict[tuple[int | None, bool], _Parts] = {}
         self._step_seconds = LEASE_SECONDS
         self.buffers: Buffers
 
-    def call(
-        self, kind: str, terms: Header, offer: Header, duty: Callable[[Header], Steps[Header]] | None = None
-    ) -> Steps[Header]:
+    @property
+    def name(self) -> str:
+        return self.session.name
+
+    @property
+    def is_chief(self) -> bool:
+        return self.session.is_chief
+
+    def call(self, kind: str, terms: Header, offer: Header, duty: Duty | None = None) -> Steps[Header]:
         """A job-wide call. `terms` must be the same on all workers. The chief's `offer` and `duty` count."""
         number, self.calls = self.calls, self.calls + 1
         request = {"op": "call", "number": number, "kind": kind, "terms": terms, "offer": offer}
-        reply: Header = yield {**request, "duty": duty is not None, **self.identity}
-        self.is_chief = reply["is_chief"]
-        if reply["result"] is None and duty:
-            reply["result"] = yield from duty(reply["opening"])
-            yield {"op": "finish", "number": number, "result": reply["result"], **self.identity}
-        return reply
+        while True:
+            reply = yield from self._ask(request | {"duty": duty and duty.of})
+            self.session.is_chief, self._replaying = reply["is_chief"], reply["past"]
+            if reply["result"] is not None or duty is None:
+                return reply
+            with suppress(Fenced):
+                reply["result"] = yield from duty.steps(reply["opening"])
+                yield from self.session.ask({"op": "finish", "number": number, "result": reply["result"]})
+                return reply
+            yield from self._rejoin()
 
     def share(self, offer: Header) -> Steps[Header]:
         """Wait for every worker. Returns the chief's offer, with `stop` set if anyone's was."""
         opening = (yield from self.call("share", {}, offer))["opening"]
         return {**opening["offer"], "stop": opening["stop"]}
 
+    def share_logs(self, find: Callable[[], Header]) -> Steps[Header]:
+        """Wait for every worker. Returns the logs of the last pass, as the chief finds them."""
+
+        def steps(opening: Header) -> Steps[Header]:
+            yield from ()
+            return {"logs": find()}
+
+        logs: Header = (yield from self.call("share", {}, {}, Duty("logs", steps)))["result"]["logs"]
+        return logs
+
     def declare(
-        self, buffers: Buffers, reference: int, same: Header, offer: Header | None = None, slots: Iterable[int] = ()
+        self,
+        buffers: Buffers,
+        reference: int,
+        same: Header,
+        offer: Header | None = None,
+        slots: Callable[[], Iterable[int]] = tuple,
     ) -> Steps[Header]:
         """Put the chief's weights on the servers, pull them, and return how the call opened.
 
@@ -77,19 +113,18 @@ class Protocol:
         `slots` puts one row of optimizer state after another in the gradient buffer, and yields its number.
         """
         self.buffers, self.reference, self._step_seconds = buffers, reference, LEASE_SECONDS
+        model, self.clocks, self._plan = self.calls, [], 0
 
         def upload(opening: Header) -> Steps[Header]:
-            self._follow(opening)
-            yield from self.assign()
-            for row in slots:
+            yield from self.routes.follow(model)
+            yield from self._transfer("assign", 0)
+            for row in slots():
                 yield from self._transfer("assign", row)
             return {}
 
         terms = {"variables": [v.to_wire() for v in buffers.layout.variables], "reference": reference, **same}
-        reply = yield from self.call("declare", terms, {"iterations": [0], **(offer or {})}, upload)
-        self._follow(reply["opening"])
-        if reply["plan"] != self._plan:  # a latecomer going over old ground: those shards are gone
-            self._routes = []
+        reply = yield from self.call("declare", terms, {"iterations": [0], **(offer or {})}, Duty("weights", upload))
+        yield from self.routes.follow(model)
         yield from self.pull()
         opening: Header = reply["opening"]
         return opening
@@ -106,18 +141,15 @@ class Protocol:
         """
         return bool((yield from self._transfer("pull", row, frozen=False)))
 
-    def assign(self) -> Steps[None]:
-        yield from self._transfer("assign", 0)
-
     def synchronize(self, *, changed: bool, stop: bool = False) -> Steps[bool]:
         """Give everyone the chief's weights, if a script has `changed` its buffer. Returns whether anyone stops."""
 
         def upload(opening: Header) -> Steps[Header]:
-            if changed:
-                yield from self.assign()
-            return {"changed": changed}
+            if writes := changed or opening["offer"]["changed"]:  # a chief that was lost may have sent a part
+                yield from self._transfer("assign", 0)
+            return {"changed": writes}
 
-        reply = yield from self.call("share", {}, {"stop": stop}, upload)
+        reply = yield from self.call("share", {}, {"stop": stop, "changed": changed}, Duty("weights", upload))
         if changed or reply["result"]["changed"]:
             yield from self.pull()
         return bool(reply["opening"]["stop"])
@@ -125,12 +157,22 @@ class Protocol:
     def open_pass(self, terms: Header, seed: int, order: int | None = None) -> Steps[Pass]:
         """`order` is a fingerprint of the data, which is compared between workers."""
         opening = (yield from self.call("pass", terms, {"seed": seed, "order": order}))["opening"]
-        return Pass(opening["pass"], opening["offer"]["seed"], opening["same_order"], self._step_seconds)
+        seed, incarnation = opening["offer"]["seed"], self.session.incarnation
+        return Pass(opening["pass"], seed, opening["same_order"], self._step_seconds, incarnation)
 
     def next_batch(self, current: Pass, now: Callable[[], float]) -> Steps[Batch | None]:
         """The next batch of this worker's lease, or of a new one. None once the pass has settled."""
-        if request := current.request(now()):
-            lease = yield request | self.identity
+        while True:
+            while current.incarnation != self.session.incarnation:
+                current.forfeit(self.session.incarnation)
+                yield from self.pull(frozen=False)
+            if not (request := current.request(now())):
+                return current.batch(now())
+            try:
+                lease = yield from self.session.ask(request)
+            except Fenced:
+                yield from self._rejoin()
+                continue
             self._step_seconds = current.step_seconds
             if "settled" in lease:
                 current.settled = lease["settled"]
@@ -138,55 +180,110 @@ class Protocol:
             current.accept(lease)
             if lease.get("pull"):
                 yield from self.pull(frozen=False)
-        return current.batch(now())
 
     def draw(self, stream: int, sequence: int) -> Steps[int]:
         """The number of this worker's next batch in a custom loop."""
-        reply = yield {"op": "draw", "stream": stream, "sequence": sequence, **self.identity}
+        reply = yield from self._ask({"op": "draw", "stream": stream, "sequence": sequence})
+        self._redrawn = reply["again"]
         return int(reply["batch"])
 
     def push(self, update: Update, batch: Batch | None = None) -> Steps[None]:
         """Push the gradient buffer, for a batch or outside any pass.
 
-        The weights buffer then holds the weights to compute the next gradient on.
+        The weights buffer then holds the weights to compute the next gradient on. The push of a batch is dropped
+        if its lease has been taken back, or if it is far too stale: the batch is then leased again.
         """
-        if not self._routes:
+        if update.rate is not None:
+            self._not_finite.pop(update.optimizer, None)
+        if batch is None and (self._replaying or self._redrawn):
             return
         common = self._push_header(update, batch)
+        while self._follow() and not (batch and batch.of.incarnation != self.session.incarnation):
+            try:
+                replies = yield from self.routes.send(self._push_requests(update, common))
+            except Moved:
+                continue
+            except (Fenced, Stale):
+                yield from self._rejoin()
+                continue
+            self.session.pushed, self.session.statistics["pushes"] = True, replies[0]["pushes"]
+            if update.rate is not None:
+                for shard, reply in replies.items():
+                    self.clocks[shard][update.optimizer] = reply["clock"]
+                self.staleness = max(reply["staleness"] for reply in replies.values())
+            if batch:
+                batch.of.counted = min(reply["counted"] for reply in replies.values())
+                batch.of.seen = 0 if update.rate is None else batch.of.counted
+            return
+
+    def stage(self, index: int, gradient: NDArray[np.float32]) -> None:
+        """Put one variable's gradient in the buffer. All are checked here before any part is sent."""
+        if not self.buffers.stage(index, gradient):
+            self.session.statistics["not_finite"] += 1
+            raise NotFinite(
+                f"The gradient of {self.buffers.layout.variables[index].name} on {self.name} holds NaN or infinity, "
+                "so nothing of it was applied. Check the data, or lower the learning rate."
+            )
+
+    def forgive(self, refusal: NotFinite, optimizer: int = 0) -> Steps[None]:
+        """A gradient was not finite. Fetch true weights for another try, unless it keeps happening."""
+        self._not_finite[optimizer] += 1
+        if self._not_finite[optimizer] >= MOST_NOT_FINITE:
+            raise NotFinite(f"{refusal} It has happened {MOST_NOT_FINITE} times in a row.")
+        yield from self.pull(frozen=False)
+
+    def _ask(self, header: Header) -> Steps[Header]:
+        while True:
+            with suppress(Fenced):
+                return (yield from self.session.ask(header))
+            yield from self._rejoin()
+
+    def _rejoin(self) -> Steps[None]:
+        yield from self.session.join()
+        yield from self.routes.refresh()
+
+    def _follow(self) -> bool:
+        """Adapt to the current plan. Returns whether it has shards for this worker."""
+        if self._plan != self.routes.plan:
+            oldest = [min(clocks) for clocks in zip(*self.clocks, strict=True)]
+            self._plan, self._parts = self.routes.plan, {}
+            self.clocks = [list(oldest) for _ in self.routes.shards]
+        return bool(self.routes.shards)
+
+    def _sender(self) -> Header:
+        session = self.session
+        return {"job": session.line.job, "plan": self._plan, "worker": session.name, "incarnation": session.incarnation}
+
+    def _numbered(self) -> Header:
+        self._sequence += 1
+        return {"token": self.session.token, "sequence": self._sequence}
+
+    def _push_requests(self, update: Update, common: Header) -> dict[int, Request]:
         sections, parts = self._parts_of(update)
-        exchange = []
+        common, requests = {**common, **self._sender(), "sections": sections}, {}
         for shard, (gradients, weights) in enumerate(parts):
-            header = {**common, "shard": shard, "sections": sections, "pulled_at": self.clocks[shard][update.optimizer]}
-            if update.metrics and shard == 0:
-                header["metrics"] = update.metrics
+            header = {**common, "shard": shard, "pulled_at": self.clocks[shard][update.optimizer]}
             if update.corrections:
                 header["corrections"], values = self._cut_corrections(update, shard)
                 gradients = gradients + values
-            exchange.append((self._routes[shard], Request(header, gradients, () if "round" in header else weights)))
-        replies = yield exchange
-        if update.rate is not None:
-            for clocks, reply in zip(self.clocks, replies, strict=True):
-                clocks[update.optimizer] = reply["clock"]
-            self.staleness = max(reply["staleness"] for reply in replies)
-        if batch:
-            batch.of.counted = min(reply["counted"] for reply in replies)
-            batch.of.seen = 0 if update.rate is None else batch.of.counted
+            requests[shard] = Request(header, gradients, () if "round" in header else weights)
+        return requests
 
     def _push_header(self, update: Update, batch: Batch | None) -> Header:
         weight = self.reference if batch and batch.lone else update.weight or update.examples
         header = {
             "op": "push",
-            "plan": self._plan,
+            **self._numbered(),
             "optimizer": update.optimizer,
             "rate": update.rate or 0.0,
             "examples": update.examples,
             "weight": 0 if update.rate is None else weight,
             "ahead": update.ahead,
-            **self._sender,
         }
         if batch is None:
-            self._pushes += 1
-            return header | {"sequence": self._pushes}
+            return header
+        if update.metrics:
+            header["metrics"] = update.metrics
         header |= {"pass": batch.of.number, "ranges": [(batch.start, batch.stop)]}
         header["counted"] = batch.stop - batch.start if update.counts else 0
         return header | {"round": batch.round} if batch.round else header
@@ -205,7 +302,7 @@ class Protocol:
                     else section.rule.pushed and key[1]
                 )
             ]
-            cuts = [[slice(*route["pieces"][index]) for index in sections] for route in self._routes]
+            cuts = [[slice(*route["pieces"][index]) for index in sections] for route in self.routes.shards]
             parts = [([buffers.gradient_bytes[c] for c in cut], [buffers.weight_bytes[c] for c in cut]) for cut in cuts]
             self._parts[key] = sections, parts
         return self._parts[key]
@@ -214,39 +311,44 @@ class Protocol:
         layout, windows, values = self.buffers.layout, [], []
         for index, correction in update.corrections:
             section, offset = layout.section_of[index], layout.offsets[index]
-            start, stop = self._routes[shard]["pieces"][section]
+            start, stop = self.routes.shards[shard]["pieces"][section]
             first, last = max(start, offset), min(stop, offset + correction.size)
             if first < last:
                 windows.append((section, 0, first - start))
                 values.append(correction[first - offset : last - offset])
         return windows, values
 
-    def _follow(self, opening: Header) -> None:
-        self._plan, self._routes, self._parts = opening["plan"], opening["shards"], {}
-
     def _transfer(self, operation: str, row: int, *, frozen: bool = True) -> Steps[list[list[int]]]:
         """Move one row of every shard in bounded pieces. Returns each shard's clocks at its first piece."""
-        clocks: dict[int, list[int]] = {}
-        for requests in zip_longest(
-            *(self._pieces(operation, row, shard, frozen) for shard in range(len(self._routes)))
-        ):
-            shards = [shard for shard, request in enumerate(requests) if request]
-            replies = yield [(self._routes[shard], requests[shard]) for shard in shards]
-            for shard, reply in zip(shards, replies, strict=True):
-                clocks.setdefault(shard, reply["clocks"])
-        return [clocks[shard] for shard in sorted(clocks)]
+        while self._follow():
+            clocks: dict[int, list[int]] = {}
+            pieces = [self._pieces(operation, row, shard, frozen) for shard in range(len(self.routes.shards))]
+            try:
+                for requests in zip_longest(*pieces):
+                    replies = yield from self.routes.send({shard: r for shard, r in enumerate(requests) if r})
+                    for shard, reply in replies.items():
+                        clocks.setdefault(shard, reply["clocks"])
+            except Moved:
+                continue
+            except Fenced:
+                if operation == "assign":  # the duty may have passed to another worker
+                    raise
+                yield from self._rejoin()
+                continue
+            return [clocks[shard] for shard in sorted(clocks)]
+        return []
 
     def _pieces(self, operation: str, row: int, shard: int, frozen: bool) -> Iterator[Request]:
         memory = self.buffers.gradient_bytes if row else self.buffers.weight_bytes
-        common = {"op": operation, "plan": self._plan, "shard": shard, **self._sender}
-        pieces = self._routes[shard]["pieces"]
+        common = {"op": operation, "shard": shard, **self._sender()}
+        pieces = self.routes.shards[shard]["pieces"]
         sections = self.buffers.layout.sections
         moved = [i for i, s in enumerate(sections) if row <= len(s.rule.slots) and (frozen or s.rule.pushed)]
         if all(pieces[index][0] == pieces[index][1] for index in moved):
-            yield Request({**common, "windows": []})  # for its clocks
+            yield Request({**common, **self._numbered(), "windows": []})  # for its clocks
         for index in moved:
             start, stop = pieces[index]
             for at in range(start, stop, TRANSFER_BYTES):
-                header = {**common, "windows": [(index, row, at - start)]}
+                header = {**common, **self._numbered(), "windows": [(index, row, at - start)]}
                 part = [memory[at : min(at + TRANSFER_BYTES, stop)]]
                 yield Request(header, part) if operation == "assign" else Request(header, into=part)

@@ -1,12 +1,9 @@
 """Network cards, as limits on loopback addresses. Only for use inside a network namespace."""
 
-import shutil
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from benchmarks.speed import isolation
-from benchmarks.speed.errors import BenchmarkError
 
 _PACKET_BYTES = 9000  # loopback's own are so large that one would be milliseconds of a slow card
 
@@ -15,32 +12,26 @@ def control_congestion(name: str) -> None:
     """How TCP shares a full link changes what a job gets of it, so the machine's own choice is not left to count."""
     isolation.require()
     for route in ("127.0.0.0/8", "127.0.0.1"):
-        _run(f"ip route change local {route} dev lo table local src 127.0.0.1 congctl {name}")
+        isolation.configure(f"ip route change local {route} dev lo table local src 127.0.0.1 congctl {name}")
 
 
 @contextmanager
 def limited(rates: Mapping[str, float]) -> Iterator[None]:
     """Each address gets so many bits a second, in each direction."""
     isolation.require()
-    _run(f"ip link set lo mtu {_PACKET_BYTES} gso_max_size {_PACKET_BYTES}")
-    _run("tc qdisc add dev lo root handle 1: htb")
+    isolation.configure(f"ip link set lo mtu {_PACKET_BYTES} gso_max_size {_PACKET_BYTES}")
+    isolation.configure("tc qdisc add dev lo root handle 1: htb")
     try:
         # Packets under 512 bytes pass the queues by, as they do under Linux's usual fq_codel.
-        _run("tc filter add dev lo parent 1: protocol ip prio 1 u32 match u16 0 0xfe00 at 2 flowid 1:0")
+        isolation.configure("tc filter add dev lo parent 1: protocol ip prio 1 u32 match u16 0 0xfe00 at 2 flowid 1:0")
         ends = [(f"{side} {host}", rate) for host, rate in rates.items() for side in ("src", "dst")]
         for number, (end, rate) in enumerate(ends, 1):
-            _run(f"tc class add dev lo parent 1: classid 1:{number} htb rate {rate:.0f}bit quantum {_PACKET_BYTES}")
-            _run(f"tc filter add dev lo parent 1: protocol ip prio 2 u32 match ip {end} flowid 1:{number}")
+            isolation.configure(
+                f"tc class add dev lo parent 1: classid 1:{number} htb rate {rate:.0f}bit quantum {_PACKET_BYTES}"
+            )
+            isolation.configure(
+                f"tc filter add dev lo parent 1: protocol ip prio 2 u32 match ip {end} flowid 1:{number}"
+            )
         yield
     finally:
-        _run("tc qdisc del dev lo root")
-
-
-def _run(command: str) -> None:
-    program, *arguments = command.split()
-    path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
-    if path is None:
-        raise BenchmarkError(f"`{program}` is not installed. Install iproute2.")
-    done = subprocess.run([path, *arguments], capture_output=True, text=True, timeout=30)
-    if done.returncode:
-        raise BenchmarkError(f"`{command}` failed: {done.stderr.strip()}")
+        isolation.configure("tc qdisc del dev lo root")

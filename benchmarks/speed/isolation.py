@@ -11,6 +11,7 @@ import socket
 import struct
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from benchmarks.speed.errors import BenchmarkError
 
@@ -40,6 +41,19 @@ def require() -> None:
     others = [name for _, name in socket.if_nameindex() if name != "lo" and _flags(name) & _IFF_UP]
     if others:
         raise _refusal(f"this process also has {', '.join(others)}")
+
+
+def configure(command: str, inside: Sequence[str] = ()) -> None:
+    """Run `ip` or `tc`: in this process's namespace, or under the command `inside`."""
+    if _ENTERED not in os.environ:
+        raise _refusal("this process has not entered one")
+    program, *arguments = command.split()
+    path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+    if path is None:
+        raise _refusal(f"`{program}` is not installed (it is in iproute2)")
+    done = subprocess.run([*inside, path, *arguments], capture_output=True, text=True, timeout=30)
+    if done.returncode:
+        raise _refusal(f"`{command}` failed: {done.stderr.strip()}")
 
 
 def _unshare() -> list[str]:

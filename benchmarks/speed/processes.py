@@ -53,11 +53,19 @@ class Child:
 
 
 @contextlib.contextmanager
-def python(name: str, arguments: Sequence[str], env: Mapping[str, str], log: Path) -> Iterator[Child]:
-    """Run this interpreter with `arguments` for the length of the block."""
+def python(
+    name: str,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    log: Path,
+    folder: Path | None = None,
+    inside: Sequence[str] = (),
+) -> Iterator[Child]:
+    """Run this interpreter with `arguments` for the length of the block, under the command `inside` if any."""
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, *arguments],
+            [*inside, sys.executable, *arguments],
+            cwd=folder,
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=output,

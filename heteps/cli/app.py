@@ -2,6 +2,7 @@
 
 import typer
 
+from heteps.cli.drain import drain
 from heteps.cli.export import export
 from heteps.cli.plan import plan
 from heteps.cli.run import run
@@ -21,5 +22,6 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(server)
 app.command()(plan)
 app.command()(status)
+app.command()(drain)
 app.command()(simulate)
 app.command()(export)

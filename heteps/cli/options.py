@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from heteps import cluster
+from heteps import cluster, settings
 from heteps.cluster import MAX_REPLICAS, Cluster
+from heteps.coordinator.policy import CHECKPOINT_SECONDS, Policy
+from heteps.deadlines import DEFAULT_SILENCE, Deadlines
 from heteps.errors import HetepsError
 
 ClusterFile = Annotated[Path | None, Option("--cluster", metavar="FILE", help="The job's groups, as YAML.")]
@@ -16,6 +18,17 @@ Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="How long a wait may last with no progress (default 300).")
 ]
 Report = Annotated[Path | None, Option(metavar="FILE", help="Write the job's last status here, as JSON.")]
+Copies = Annotated[
+    int | None, Option(metavar="N", help="2 keeps a copy of each shard, and of the coordinator, on another server.")
+]
+CheckpointDir = Annotated[
+    Path | None, Option(metavar="DIR", help="Keep checkpoints here, and resume from the last one if there is any.")
+]
+CheckpointEvery = Annotated[float | None, Option(metavar="SECONDS", help="Between checkpoints (default 60).")]
+Silence = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="After which a worker is lost (default 6), and a third of it a server."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -23,3 +36,22 @@ def chosen_cluster(file: Path | None, servers: int | None, workers: int | None) 
     if file and (servers or workers):
         raise HetepsError("--cluster already says how many members there are. Leave out --servers and --workers.")
     return cluster.load(file) if file else Cluster.of(servers or 1, workers or 1)
+
+
+def chosen_policy(
+    chosen: Cluster,
+    timeout: float | None,
+    silence: float | None,
+    copies: int | None,
+    folder: Path | None,
+    every: float | None,
+) -> Policy:
+    if every is not None and folder is None:
+        raise HetepsError("--checkpoint-every needs --checkpoint-dir, which says where the checkpoints go.")
+    return Policy(
+        chosen,
+        Deadlines(settings.timeout(timeout), DEFAULT_SILENCE if silence is None else silence),
+        1 if copies is None else copies,
+        None if folder is None else str(folder.absolute()),
+        CHECKPOINT_SECONDS if every is None else every,
+    ).checked()

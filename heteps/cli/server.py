@@ -1,6 +1,5 @@
 """`heteps server`."""
 
-import signal
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -12,6 +11,7 @@ from heteps.cli import options
 from heteps.errors import HetepsError, Unsupported
 from heteps.launch import report as reports
 from heteps.launch.fleet import LISTENING
+from heteps.launch.serving import noting_signals, serve
 from heteps.links import tokens
 from heteps.servers.server import Offer, Server
 
@@ -43,18 +43,31 @@ def server(
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
+    checkpoint_dir: options.CheckpointDir = None,
+    checkpoint_every: options.CheckpointEvery = None,
+    copies: options.Copies = None,
+    silence: options.Silence = None,
+    linger: Annotated[
+        float, Option(metavar="SECONDS", help="How long the coordinator stays after the end, to tell late workers.")
+    ] = 15,
     report: options.Report = None,
     timeout: options.Timeout = None,
 ) -> None:
     """Hold shards for one job, and exit when it ends.
 
     The first server also coordinates. Tell it whom to wait for with --cluster, or --servers and --workers.
+    SIGTERM or Ctrl-C drains a server, and a second one stops it at once.
     """
     if device.lower() != "cpu":
         raise Unsupported(f"--device {device}", "Servers keep their shards in main memory: leave it out.")
-    for flag, value in {"cluster": cluster, "servers": servers, "workers": workers, "report": report}.items():
-        if join and value:
+    of_job = {"cluster": cluster, "servers": servers, "workers": workers, "copies": copies, "silence": silence}
+    # A launcher does not know which server will coordinate at the end, so it asks each one for a report.
+    of_job |= {"checkpoint-every": checkpoint_every, "report": None if settings.text(settings.SUPERVISED) else report}
+    for flag, value in of_job.items():
+        if join and value is not None:
             raise HetepsError(f"--{flag} is for the job's first server, which is the one without --join.")
+    if not 0 <= linger <= 1e9:
+        raise HetepsError(f"--linger must be a number of seconds from 0 up, not {linger}.")
     if share is not None and not 0 < share < float("inf"):
         raise HetepsError(f"--share must be a number above 0, not {share}.")
     if report:
@@ -67,24 +80,15 @@ def server(
     )
     address = Address.parse(listen) if listen else Address(LOOPBACK, 0 if join else FIRST_PORT)
     chosen = options.chosen_cluster(cluster, servers, workers)
+    policy = options.chosen_policy(chosen, timeout, silence, copies, checkpoint_dir, checkpoint_every)
     others = Address.parse_list(join) if join else []
 
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: signals.append(number))
+    signals = noting_signals()
     tokens.adopt(others)
     with tokens.when_lacking("insecure" if insecure else "loopback"):
-        running = Server(address, settings.timeout(timeout), offer, others, chosen)
-    try:
-        print(f"{LISTENING}{running.address}", flush=True)
-        while not signals and not running.wait(0.05):
-            pass
-    finally:
-        running.stop()
-        if report:
-            reports.write(report, running.status())
-    if signals:
-        raise Exit(128 + signals[0])
+        running = Server(address, policy.deadlines.timeout, others or policy, offer, policy.folder)
+    print(f"{LISTENING}{running.address}", flush=True)
+    raise Exit(serve(running, signals, report, linger))
 
 
 def _quantity(flag: str, parse: Callable[[str], T], text: str | None) -> T | None:

@@ -1,205 +1,236 @@
-"""The course of a job: calls open, plans are placed, passes are leased and settled."""
+"""A job's state, and the course of its script: calls open, and passes are leased."""
 
-from collections.abc import Callable
+from collections import deque
 
-from heteps.cluster import Cluster
-from heteps.coordinator.calls import Call, opening
+from heteps.coordinator.calls import Call
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, Membership, listed
-from heteps.coordinator.orders import Orders
+from heteps.coordinator.modes import ledger_for
 from heteps.coordinator.plan import Plan, draw_up
+from heteps.coordinator.policy import Policy
 from heteps.coordinator.sizing import Sizing
 from heteps.coordinator.stream import Stream
 from heteps.errors import HetepsError, ProtocolError
 from heteps.message import Header
 
+_MOST_EVENTS = 100
+
 
 class Job:
     """Methods that return None mean "not yet". `changes` counts the events that can end such a wait."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.membership = Membership(cluster)
-        self.orders = Orders()
-        self.plan = Plan(0, 0, [], {})
+    def __init__(self, policy: Policy, identity: str) -> None:
+        self.policy = policy
+        self.identity = identity
+        self.lineage = identity  # a job that resumes from a checkpoint keeps that of the job that wrote it
+        self.membership = Membership(policy.cluster)
+        self.plan = Plan()
+        self.model = -1  # the last call that declared one. The plan follows
         self.sizing = Sizing({}, 0)
         self.batch_sizes: dict[str, int] = {}  # the last of each worker, whether it is still here or not
+        self.calls: list[Call] = []  # those that have opened
         self.passes: list[Ledger] = []
+        self.streams: dict[int, Stream] = {}
+        self.drawn: set[int] = set()  # the streams that have changed since they were recorded
+        self.home = ""  # the token of the server that coordinates
+        self.heir: str | None = None  # and of the one that is to, from now on
+        self.pushes = 0  # the most that any member knows of
+        self.tallies: Header = {}  # by worker, from the first shard
+        self.lost_updates = 0
+        self.checkpoints: Header = {"written": 0, "error": None, "resumed_from": None}
+        self.events: deque[Header] = deque(maxlen=_MOST_EVENTS)
+        self.deserted: float | None = None  # when the last worker was lost, with work left
+        self.ended: float | None = None
+        self.failure: str | None = None
         self.changes = 0
+        self.stirred = False  # something may have become possible
         self.now = 0.0
-        self._calls: dict[int, Call] = {}
-        self._streams: dict[int, Stream] = {}
+        self._gathering: Call | None = None
         self._batches: dict[int, int] | None = None  # of those in the open pass, until they or their sizes change
-        self._gathering: int | None = None  # the call that has not opened yet
+
+    @property
+    def terms(self) -> Header:
+        """Of the model."""
+        return self.calls[self.model].terms if self.model >= 0 else {}
+
+    @property
+    def open_pass(self) -> Ledger | None:
+        return self.passes[-1] if self.passes and self.passes[-1].result is None else None
+
+    @property
+    def open_duty(self) -> Call | None:
+        return self.calls[-1] if self.calls and self.calls[-1].result is None else None
+
+    @property
+    def declaring(self) -> bool:
+        """Whether the servers do not have the model's first weights yet."""
+        return self.model >= 0 and self.calls[self.model].result is None
+
+    def changed(self) -> None:
+        self.changes += 1
+        self.stirred = True
+
+    def note(self, text: str) -> None:
+        """Tell the user of a fault, or of what was done about it."""
+        number = self.events[-1]["number"] + 1 if self.events else 1
+        self.events.append({"number": number, "seconds": round(self.now, 3), "text": text})
+        self.changed()
+
+    def end(self, failure: str | None = None) -> None:
+        if self.ended is None:
+            self.ended, self.failure = self.now, failure
+            self.changed()
 
     def call(self, worker: Member, request: Header) -> Header | None:
         number = request["number"]
-        if number not in self._calls:
-            self._calls[number], self._gathering = Call(request), number
-        call = self._calls[number]
-        if worker.call < number:
-            worker.call = number
-            problem = call.disagreement(request)
-            if problem and call.opening is not None:  # a latecomer, which must not bring the job down
-                self.membership.leave(worker)
-                self.changes += 1
-                self.advance()
-                raise HetepsError(problem)
-            if call.opening is None:
-                call.offers[worker.incarnation] = request["offer"]
-                call.error = call.error or problem
-            self.advance()
-        if call.error and number != self._gathering:
-            raise HetepsError(call.error)
-        if call.opening is None or not call.ready:
+        if number > len(self.calls):
+            self.end("The first server's journal lacks the job's last steps. Run the job again, to resume it.")
             return None
-        if call.result is None:  # the duty is open, and moves on if the chief does
-            chief = self.membership.chief()
-            if worker is not chief:
-                return None
-            if call.chief != worker.incarnation:
-                self._move_duty(call, worker)
-                return None
-        return {
-            "opening": call.opening,
-            "result": call.result,
-            "is_chief": call.chief == worker.incarnation,
-            "plan": self.plan.version,
-        }
+        if number < len(self.calls):
+            call = self.calls[number]
+        else:
+            call = self._gathering or Call(worker.name, request["kind"], request["terms"], request["duty"])
+            self._gathering = call
+        if worker.call < number:
+            self._arrive(worker, call, request)
+        if call is self._gathering or self.ended is not None:
+            return None
+        if call.error:
+            raise HetepsError(call.error)
+        if self.plan.model != self.model:
+            return None
+        past = number < len(self.calls) - 1
+        is_chief = not past and worker is self._chief_for(call)
+        if call.result is None and not (is_chief and call.cleared == worker.incarnation):
+            return None
+        if is_chief:
+            call.heard_by = worker.token
+        return {"opening": call.opening, "result": call.result, "is_chief": is_chief, "past": past}
 
     def finish(self, worker: Member, request: Header) -> Header:
         """The chief has done its duty for a call."""
-        call = self._calls[request["number"]]
-        if call.result is None and call.chief == worker.incarnation:
+        call = self.calls[request["number"]]
+        if call.result is None and call.cleared == worker.incarnation:
             call.result = request["result"]
-            self.changes += 1
+            self._keep_logs(call.result)
+            self.changed()
         return {}
 
     def lease(self, worker: Member, request: Header) -> Header | None:
         ledger = self.passes[request["pass"]]
-        if ledger.result is None:
-            if worker.call > ledger.call:  # a late copy of a request: nobody would work on its lease
-                raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
-            if ledger.hear(worker.incarnation, request):
-                self.changes += ledger.lock_step
-                if self.sizing.observe(worker.name, request["batch"], request["seconds"], self.now):
-                    self._batches = None
-            if self._batches is None:
-                self._size_batches()
-                self._batches = {taker.incarnation: self.sizing.sizes[taker.name] for taker in self._takers(ledger)}
-            held = len(ledger.holders)
-            if leased := ledger.lease(worker.incarnation, request, self._batches):
-                self.changes += ledger.lock_step and len(ledger.holders) > held
-                return {**leased, "lone": self.sizing.lone}
-            if ledger.drained and not self.orders.pending:
-                self.advance()
-        return None if ledger.result is None else {"settled": ledger.result}
+        if ledger.result is not None:
+            return {"settled": ledger.result}
+        if worker.call > ledger.call:  # a late copy of a request: nobody would work on its lease
+            raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
+        if ledger.hear(worker.incarnation, request):
+            self.stirred |= ledger.drained
+            if self.sizing.observe(worker.name, request["batch"], request["seconds"], self.now):
+                self._batches = None
+        if self._batches is None or worker.incarnation not in self._batches:
+            self.size_batches()
+            self._batches = {taker.incarnation: self.sizing.sizes[taker.name] for taker in self.takers(ledger)}
+        if leased := ledger.lease(worker.incarnation, request, self._batches):
+            lone = self.sizing.lone and len(self.batch_sizes) == 1 and ledger.has_whole_batches(leased)
+            return {**leased, "lone": lone, "counted": ledger.counted}
+        return None
 
     def draw(self, worker: Member, request: Header) -> Header:
-        if request["stream"] not in self._streams:
-            self._streams[request["stream"]] = Stream([each.incarnation for each in self._ranked()])
-        return {"batch": self._streams[request["stream"]].draw(worker.incarnation, request["sequence"])}
+        number = request["stream"]
+        if number not in self.streams:
+            self.streams[number] = Stream.among([each.joined["token"] for each in self.membership.workers()])
+        self.drawn.add(number)
+        return self.streams[number].draw(request["token"], request["sequence"])
 
     def awaited(self, request: Header) -> str:
-        """In words, what a parked request is waiting for."""
-        workers = self.membership.live_workers()
-        if self.orders.pending:
-            return f"{listed(self.orders.pending)} to answer the coordinator"
+        """In words, which workers a parked request is waiting for."""
+        workers = self.membership.workers()
         if request["op"] == "lease":
             ledger = self.passes[request["pass"]]
             holders = listed(worker.name for worker in workers if worker.incarnation in ledger.holders)
             return f"{holders or 'the other workers'} to finish the {'step' if ledger.lock_step else 'epoch'}"
         if behind := [worker.name for worker in workers if worker.call < request["number"]]:
             return f"{listed(behind)} to reach the same point of the script"
-        return "the chief to send its weights"
+        return f"the chief to send its {(self.open_duty and self.open_duty.duty) or 'weights'}"
 
-    def advance(self) -> None:
-        """Do whatever has become possible: settle the open pass, else open the next call."""
-        self._batches = None  # a worker may have come, gone or moved on
-        if self.orders.pending:
-            return
-        workers = self.membership.live_workers()
-        if self.passes and (ledger := self.passes[-1]).result is None:
-            takers = self._takers(ledger)
-            self.changes += ledger.keep_only({taker.incarnation for taker in takers})
-            if not takers:
-                ledger.abandon()
-            if ledger.drained:
-                self._settle(ledger)
-        elif self._gathering is not None and workers and all(w.call >= self._gathering for w in workers):
-            number, self._gathering = self._gathering, None
-            self._open(number, self._calls[number])
+    def takers(self, ledger: Ledger) -> list[Member]:
+        return [worker for worker in self.membership.workers() if worker.call <= ledger.call]
 
-    def _takers(self, ledger: Ledger) -> list[Member]:
-        return [worker for worker in self._ranked() if worker.call <= ledger.call]
+    @property
+    def workers_may_come(self) -> bool:
+        return self.deserted is not None or bool(self.membership.expected)
 
-    def _settle(self, ledger: Ledger) -> None:
-        def settled(results: list[Header]) -> None:
-            shards = [shard for result in results for shard in result["shards"]]
-            ledger.settle(shards, self.now, takers=bool(self._takers(ledger)))
+    def review_pass(self, ledger: Ledger) -> None:
+        """A worker may have come, gone or moved on."""
+        self._batches, takers = None, self.takers(ledger)
+        self.changes += ledger.keep_only({taker.incarnation for taker in takers})
+        if not takers and not self.workers_may_come:
+            ledger.abandon()
 
-        self._order_settle(ledger.number, settled)
-
-    def _move_duty(self, call: Call, chief: Member) -> None:
-        """The old chief may still be sending its weights, so it is fenced before the new one starts."""
-
-        def fenced(results: list[Header]) -> None:
-            call.ready = True
-
-        call.chief, call.ready = chief.incarnation, False
-        self._order_settle(len(self.passes) - 1, fenced)
-
-    def _order_settle(self, number: int, then: Callable[[list[Header]], None]) -> None:
-        order = {"op": "settle", "pass": number, "fenced": list(self.membership.fenced)}
-        self.orders.issue({p.capacity.name: order for p in self.plan.placements if p.bytes}, then)
-        self.changes += 1
-
-    def _open(self, number: int, call: Call) -> None:
-        self.changes += 1
-        chief = self.membership.chief()
-        assert chief
-        offers, call.offers = call.offers, {}
+    def open_next(self) -> bool:
+        """Open the call that every worker has reached, if there is one."""
+        call, number = self._gathering, len(self.calls)
+        if call is None or any(w.call < number for w in self.membership.workers()):
+            return False
+        if (chief := self.membership.appoint()) is None:
+            return False
+        self._gathering, self.membership.chief_done = None, False
+        self.calls.append(call)
+        self.changed()
+        offer = call.open(chief)
+        try:
+            if call.kind == "declare" and not call.error:
+                self._declare(number, call.terms)
+            elif call.kind == "pass" and not call.error:
+                self._start_pass(number, call, offer["seed"])
+        except HetepsError as error:
+            call.error = str(error)
         if call.error:
-            return
-        offer, terms = offers[chief.incarnation], call.first["terms"]
-        call.chief, call.ready = chief.incarnation, True
-        call.result = None if call.first["duty"] else {}
-        call.opening = opening(offer, list(offers.values()))
-        match call.first["kind"]:
-            case "declare":
-                try:
-                    call.opening |= self._place(call, terms, offer["iterations"])
-                except HetepsError as error:
-                    call.error = str(error)
-            case "pass" if not any(placement.bytes for placement in self.plan.placements):
-                call.error = "An epoch cannot start while the servers hold no variables. Declare a model first."
-            case "pass":
-                self._size_batches()
-                self.passes.append(self.plan.ledger(len(self.passes), number, terms, offer["seed"], self.now))
-                call.opening["pass"] = self.passes[-1].number
-            case "share" if "logs" in offer and self.passes:
-                self.passes[-1].logs = offer["logs"]
+            call.result = {}
+        self._keep_logs(offer)
+        return True
 
-    def _size_batches(self) -> None:
-        groups = self.membership.groups()
-        self.sizing.admit({worker.name: groups[worker.name] for worker in self._ranked()})
-        self.batch_sizes |= self.sizing.sizes
+    def size_batches(self) -> None:
+        if groups := self.membership.groups():
+            self.sizing.admit(groups)
+            self.batch_sizes |= self.sizing.sizes
 
-    def _ranked(self) -> list[Member]:
-        return sorted(self.membership.live_workers(), key=lambda worker: self.membership.ranks[worker.name])
+    def _arrive(self, worker: Member, call: Call, request: Header) -> None:
+        worker.call, self.stirred = request["number"], True
+        problem = call.disagreement(worker.name, request)
+        if call is self._gathering:
+            call.offers[worker.name] = request["offer"]
+            call.error = call.error or problem
+        elif problem and call.checkpoint and all(w.call <= worker.call for w in self.membership.workers()):
+            self.end(
+                f"The checkpoint in {self.policy.folder} is of another model or script. {problem} "
+                "To start afresh, give --checkpoint-dir another folder."
+            )
+        elif problem:  # a latecomer, which must not bring the job down
+            worker.state = "left"
+            self.note(f"{worker.name} was turned away: its script differs.")
+            raise HetepsError(problem)
 
-    def _place(self, call: Call, terms: Header, iterations: list[int]) -> Header:
-        sizing, groups = Sizing(terms, terms["reference"]), self.membership.groups()
-        sizing.admit({worker.name: groups[worker.name] for worker in self._ranked()})
+    def _chief_for(self, call: Call) -> Member | None:
+        members = self.membership
+        if not members.live_chief() and (call.result is None or not members.chief_done):
+            members.appoint()
+            self.changed()
+        return members.live_chief()
+
+    def _declare(self, number: int, terms: Header) -> None:
+        sizing = Sizing(terms, terms["reference"])
+        sizing.admit(self.membership.groups())
         sizing.check()
-        self.plan, orders, routes = draw_up(
-            self.plan.version + 1, terms, iterations, sizing.sizes.values(), self.membership
-        )
-        self.sizing, self.batch_sizes = sizing, dict(sizing.sizes)
+        draw_up(0, number, terms, self.membership, self.policy)  # refuses a model that does not fit
+        self.model, self.sizing, self.batch_sizes = number, sizing, dict(sizing.sizes)
 
-        def placed(results: list[Header]) -> None:
-            call.ready = True
+    def _start_pass(self, number: int, call: Call, seed: int) -> None:
+        if self.model < 0:
+            raise HetepsError("An epoch cannot start while the servers hold no variables. Declare a model first.")
+        self.size_batches()
+        call.opening["pass"] = len(self.passes)
+        self.passes.append(ledger_for(self.terms, len(self.passes), number, call.terms, seed, self.now))
 
-        call.ready = False
-        self.orders.issue(orders, placed)
-        return {"plan": self.plan.version, "shards": routes}
+    def _keep_logs(self, content: Header) -> None:
+        if "logs" in content and self.passes:
+            self.passes[-1].logs = content["logs"]

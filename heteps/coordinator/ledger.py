@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 from heteps.message import Header
 from heteps.ranges import Range, RangeSet, gaps
 
 _ENDLESS = 1 << 62
+_RECORDED = ("call", "started", "ended", "result", "logs", "stopped")
 
 
 class Ledger:
@@ -36,6 +38,9 @@ class Ledger:
         self._ran_out = False
         self._pool = deque([(0, self._size)] if self._size else [])
         self._sequences: dict[int, int] = {}
+        self._due: list[int] = []
+        self.orphans: list[Range] = []  # the leases of workers that have gone. Only the shards know what is left
+        self.counted = 0  # examples that count towards the job's iterations, when the shards last said
 
     @property
     def drained(self) -> bool:
@@ -62,15 +67,51 @@ class Ledger:
             self.holders[holder] = lease
         return self.holders.get(holder)
 
+    def take_due(self) -> list[int]:
+        """Those who wait for a lease, and whom the end of another's step may have let in."""
+        due, self._due = self._due, []
+        return due
+
+    def has_whole_batches(self, lease: Header) -> bool:
+        """Whether a short batch in it can only be the data's own last one, and no scrap that a fault has left."""
+        (start, stop), batch = lease["range"], lease["batch"]
+        return bool(self.terms.get("unit")) or not (start % batch or (stop % batch and stop < self._size))
+
     def keep_only(self, takers: set[int]) -> bool:
         """Take back the leases of workers that have gone. Returns whether there were any."""
         gone = self.holders.keys() - takers
-        for holder in gone:
+        for holder in sorted(gone):
+            if self.lock_step:  # its push may still arrive, however stale: so grant nothing until it is fenced
+                self._pool.clear()
+            else:
+                self.orphans.append(self.holders[holder]["range"])
             self._finish(holder)
-        if gone and self.lock_step:
-            # Their pushes may still arrive, however stale. So settle now: that fences them and refills the pool.
-            self._pool.clear()
         return bool(gone)
+
+    def take_orphans(self) -> list[Range]:
+        orphans, self.orphans = self.orphans, []
+        return orphans
+
+    def refill(self, shards: Sequence[Header], orphans: Sequence[Range]) -> None:
+        """What any shard lacks of `orphans` is leased next, so that the shards soon agree again."""
+        if not self.stopped:
+            wanted = RangeSet((start, min(stop, self._size)) for start, stop in orphans)
+            self._pool.extendleft(reversed(gaps([RangeSet(shard["applied"]) for shard in shards], wanted)))
+
+    def forget(self) -> None:
+        """Every holder has been fenced. The pool is filled again from what the shards say."""
+        self.keep_only(set())
+        self._pool.clear()
+
+    def to_wire(self) -> Header:
+        own = {key: getattr(self, key) for key in _RECORDED}
+        return own | {"size": self._size, "ran_out": self._ran_out}
+
+    def restored(self, wire: Header) -> Self:
+        vars(self).update({key: wire[key] for key in _RECORDED})
+        self._size, self._ran_out = wire["size"], wire["ran_out"]
+        self.forget()
+        return self
 
     def abandon(self) -> None:
         self.stopped = True
@@ -80,6 +121,7 @@ class Ledger:
         sets = [RangeSet(shard["applied"]) for shard in shards]
         anywhere = [piece for held in sets for piece in held.ranges()]
         lacking = gaps(sets, RangeSet(anywhere if self.stopped else [(0, self._size)]))
+        self.counted = min(shard["counted"] for shard in shards)
         if lacking and takers:
             self._pool.extend(lacking)
             return
@@ -87,7 +129,7 @@ class Ledger:
         self.result = {
             "examples": min(shard["examples"] for shard in shards),
             "examples_by_shard": [shard["examples"] for shard in shards],
-            "counted": min(shard["counted"] for shard in shards),
+            "counted": self.counted,
             "metrics": next((shard["metrics"] for shard in shards if shard["metrics"]), None),
             "stopped": self.stopped,
             "ran_out": self._ran_out,

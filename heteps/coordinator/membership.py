@@ -1,26 +1,53 @@
-"""Who is in the job, who is missing, and each worker's rank."""
+"""Who is in the job, who is missing or lost, each worker's rank, and who is chief."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from heteps.cluster import Cluster, ServerGroup, WorkerGroup
+from heteps.cluster import Cluster, Group, ServerGroup, WorkerGroup
 from heteps.errors import HetepsError, suggestion
 from heteps.message import Header
 from heteps.placement import Capacity
 
+G = TypeVar("G")
+
+_RECORDED = ("name", "role", "incarnation", "joined", "state", "rank", "stale", "not_finite")
+_OF_PROCESS = ("token", "pid", "host", "address", "memory", "bandwidth", "share", "machine_memory")
+
 
 @dataclass
 class Member:
+    """A process, known by its token. It gets a new incarnation whenever what it has in flight must not arrive."""
+
     name: str
     role: str
-    incarnation: int  # unique in the job; a replacement has the same name and a new one
-    joined: Header  # the request that it joined with
-    seen: float
-    live: bool = True
+    incarnation: int  # unique in the job
+    joined: Header  # what it has said of itself
+    state: str = "joined"  # or draining, lost or left. One that is lost may come back
+    rank: int | None = None
+    stale: int = 0  # pushes that were refused, under this name
+    not_finite: int = 0  # likewise, before this process
+    seen: float = 0.0
     told: bool = False  # it has heard that the job failed
     call: int = -1  # the last job-wide call that it has reached
+    futile: int = 0  # how often in a row it was lost without having pushed
     statistics: Header = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("joined", "draining")
+
+    @property
+    def token(self) -> str | None:
+        return self.joined.get("token")
+
+    @property
+    def refused_not_finite(self) -> int:
+        return self.not_finite + int(self.statistics.get("not_finite", 0))
+
+    def to_wire(self) -> Header:
+        return {key: getattr(self, key) for key in _RECORDED}
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
@@ -32,95 +59,125 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 class Membership:
     def __init__(self, cluster: Cluster) -> None:
         self.members: dict[str, Member] = {}
-        self.fenced: list[int] = []
-        self.ranks: dict[str, int] = {}
-        self.joins = 0
-        self._servers, self._workers = cluster.server_members, cluster.worker_members
+        self.started = False  # all the first members have been here
+        self.incarnations = 0
+        self.chief: str | None = None  # a token
+        self.chief_done = False  # a chief has left with nothing after it undone
+        self.expected: dict[str, float] = {}  # workers that a launcher starts again, and since when
+        self._cluster = cluster
+        self._first: dict[str, Mapping[str, object]] = {
+            "server": cluster.server_members,
+            "worker": cluster.worker_members,
+        }
         # Where a cluster is only counts, names carry no settings, and any name may take a place.
-        self._any_name = cluster == Cluster.of(len(self._servers), len(self._workers))
-        self._by_token: dict[str, Member] = {}
-        self._chief: Member | None = None
+        self._any_name = cluster == Cluster.of(*map(len, self._first.values()))
+        self._by_token: dict[str | None, Member] = {}
 
-    def join(self, request: Header, now: float) -> Member:
-        if known := self.with_token(request["token"]):
-            return known
-        role = request["role"]
-        name = request["name"] or self._free_name(role)
-        if request["name"] and not self._any_name and name not in self._expected(role):
-            raise HetepsError(f"The cluster has no {role} '{name}'. {suggestion(name, self._expected(role))}")
-        if old := self.members.get(name):
-            if "server" in (role, old.role):
-                raise HetepsError(f"The job already has a {old.role} '{name}'. Give this {role} another name.")
-            self.leave(old)
-        self.joins += 1
-        member = self.members[name] = Member(name, role, self.joins, request, now)
-        self._by_token[request["token"]] = member
+    def add(self, member: Member) -> Member:
+        """It takes the place, the rank and the counts of any member of its name."""
+        if old := self.members.get(member.name):
+            self._by_token.pop(old.token, None)
+            member.rank, member.stale, member.not_finite = old.rank, old.stale, old.refused_not_finite
+        self.members[member.name] = self._by_token[member.token] = member
+        return member
+
+    def admit(self, name: str, request: Header, now: float) -> Member:
+        self.incarnations += 1
+        joined = {key: request[key] for key in _OF_PROCESS if key in request}
+        member = self.add(Member(name, request["role"], self.incarnations, joined, seen=now))
+        self.expected.pop(name, None)
         self._rank()
         return member
 
-    def with_token(self, token: str) -> Member | None:
-        return self._by_token.get(token)
+    def renew(self, member: Member) -> None:
+        self.incarnations += 1
+        member.incarnation, member.state = self.incarnations, "joined"
 
-    def excuse(self, name: str, now: float) -> None:
-        """A worker's process has ended well, perhaps without ever joining. Nobody waits for it."""
-        self.leave(self.members.setdefault(name, Member(name, "worker", 0, {}, now)))
+    def lose(self, member: Member) -> None:
+        """Before the job starts, its place is simply free again."""
+        member.state = "lost"
+        if not self.started:
+            del self.members[member.name], self._by_token[member.token]
+
+    def excuse(self, name: str) -> Member:
+        """A worker's process has ended for good, perhaps without ever joining. Nobody waits for it."""
+        self.expected.pop(name, None)
+        member = self.members.setdefault(name, Member(name, "worker", 0, {}, "left"))
         self._rank()
-
-    def leave(self, member: Member) -> None:
-        if member.live and member.role == "worker":
-            self.fenced.append(member.incarnation)
-        member.live = False
-
-    def find(self, request: Header) -> Member:
-        member = self.members.get(request["name"])
-        if member is None:
-            raise HetepsError(f"{request['name']} is no member of the job at this address. Start it again.")
-        if member.incarnation != request["incarnation"]:
-            raise HetepsError(f"Another process has joined as {member.name}, and has replaced this one.")
         return member
+
+    def with_token(self, token: str | None) -> Member | None:
+        return self._by_token.get(token) if token else None
+
+    def name_for(self, role: str, asked: str | None) -> str:
+        """A member with no name takes one that is missing, else that of one that is lost, else a new one."""
+        first = self._first[role]
+        if not asked:
+            lost = (member.name for member in self.of(role) if member.state == "lost")
+            spare = (f"{role}-{index}" for index in range(len(self.members) + 1))
+            free = (name for name in first if name not in self.members and not self.started)
+            return next(free, None) or next(lost, None) or next(name for name in spare if name not in self.members)
+        groups: Mapping[str, Group] = self._cluster.servers if role == "server" else self._cluster.workers
+        if not (self._any_name or asked in first or (self.started and _group(groups, asked) is not None)):
+            raise HetepsError(f"The cluster has no {role} '{asked}'. {suggestion(asked, first)}")
+        if (other := self.members.get(asked)) and other.role != role:
+            raise HetepsError(f"The job already has a {other.role} '{asked}'. Give this {role} another name.")
+        return asked
 
     def missing(self) -> list[str]:
         names = []
-        for role in ("server", "worker"):
-            expected = self._expected(role)
-            stand_ins = sum(m.name not in expected for m in self.of(role)) if self._any_name else 0
-            names += [name for name in expected if name not in self.members][stand_ins:]
+        for role, first in () if self.started else self._first.items():
+            stand_ins = sum(m.name not in first for m in self.of(role)) if self._any_name else 0
+            names += [name for name in first if name not in self.members][stand_ins:]
         return names
 
     def of(self, role: str) -> list[Member]:
         """In the cluster file's order, then in order of arrival."""
-        names = dict.fromkeys([*self._expected(role), *self.members])
+        names = dict.fromkeys([*self._first[role], *self.members])
         return [member for name in names if (member := self.members.get(name)) and member.role == role]
 
-    def live_workers(self) -> list[Member]:
-        return [member for member in self.members.values() if member.live and member.role == "worker"]
+    def servers(self) -> list[Member]:
+        return [member for member in self.members.values() if member.role == "server" and member.live]
 
-    def chief(self) -> Member | None:
-        """It keeps the duty while it lives. Then the duty goes to a worker that is furthest along."""
-        if not (self._chief and self._chief.live):
-            self._chief = min(self.live_workers(), key=lambda m: (-m.call, self.ranks[m.name]), default=None)
-        return self._chief
+    def workers(self) -> list[Member]:
+        """The live ones, by rank."""
+        live = (member for member in self.members.values() if member.role == "worker" and member.live)
+        return sorted(live, key=lambda member: member.rank or 0)
+
+    def fence(self) -> Header:
+        """Which incarnations the servers refuse."""
+        return {"up_to": self.incarnations, "but": [worker.incarnation for worker in self.workers()]}
+
+    def live_chief(self) -> Member | None:
+        chief = self.with_token(self.chief)
+        return chief if chief and chief.live else None
+
+    def appoint(self) -> Member | None:
+        """The chief keeps its duties while it lives. Then they go to a worker that is furthest along."""
+        chief = self.live_chief() or max(self.workers(), key=lambda worker: worker.call, default=None)
+        self.chief = chief.token if chief else None
+        return chief
 
     def position(self, member: Member) -> Header:
-        hosts = {name: self.members[name].joined.get("host") for name in self.ranks}
-        host = hosts[member.name]
+        ranked = sorted((m for m in self.members.values() if m.rank is not None), key=lambda m: m.rank or 0)
+        host = member.joined["host"]
         return {
-            "rank": self.ranks[member.name],
-            "local_rank": [name for name in hosts if hosts[name] == host].index(member.name),
-            "node_rank": list(dict.fromkeys(hosts.values())).index(host),
-            "world_size": len(self.ranks),
+            "rank": member.rank,
+            "local_rank": [m.name for m in ranked if m.joined["host"] == host].index(member.name),
+            "node_rank": list(dict.fromkeys(m.joined["host"] for m in ranked)).index(host),
+            "world_size": len(ranked),
         }
 
     def groups(self) -> dict[str, WorkerGroup]:
-        """The settings of every worker that has joined."""
-        return {name: self._workers.get(name) or WorkerGroup() for name in self.ranks}
+        """The settings of the live workers."""
+        return {w.name: _group(self._cluster.workers, w.name) or WorkerGroup() for w in self.workers()}
 
-    def capacities(self) -> list[Capacity]:
-        workers = Counter(member.joined["host"] for member in self.live_workers())
+    def capacities(self, servers: Iterable[Member]) -> list[Capacity]:
+        workers = Counter(member.joined["host"] for member in self.workers())
         hosts = {member.joined["host"] for member in self.members.values() if member.live}
         capacities = []
-        for server in self.of("server"):
-            own, group = server.joined, self._servers.get(server.name) or ServerGroup()
+        for server in servers:
+            own, group = server.joined, _group(self._cluster.servers, server.name) or ServerGroup()
             capacities.append(
                 Capacity(
                     server.name,
@@ -133,17 +190,17 @@ class Membership:
             )
         return capacities
 
-    def _expected(self, role: str) -> Mapping[str, object]:
-        return self._servers if role == "server" else self._workers
-
-    def _free_name(self, role: str) -> str:
-        spare = (f"{role}-{index}" for index in range(len(self.members) + 1))
-        return next(name for name in (*self._expected(role), *spare) if name not in self.members)
-
     def _rank(self) -> None:
         """Ranks are fixed once everyone is here, grouped by machine. A latecomer takes the next one."""
-        if self.ranks or not self.missing():
-            workers = [member for member in self.of("worker") if member.live]
-            hosts = list(dict.fromkeys(member.joined["host"] for member in workers))
-            for member in sorted(workers, key=lambda m: hosts.index(m.joined["host"])):
-                self.ranks.setdefault(member.name, len(self.ranks))
+        self.started = not self.missing()
+        if self.started:
+            workers = [member for member in self.of("worker") if member.live or member.rank is not None]
+            hosts = {host: index for index, host in enumerate(dict.fromkeys(m.joined["host"] for m in workers))}
+            unranked = sorted((m for m in workers if m.rank is None), key=lambda m: hosts[m.joined["host"]])
+            for rank, member in enumerate(unranked, len(workers) - len(unranked)):
+                member.rank = rank
+
+
+def _group(groups: Mapping[str, G], name: str) -> G | None:
+    group, _, index = name.rpartition("-")
+    return groups.get(group) if index.isdecimal() else None

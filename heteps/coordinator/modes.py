@@ -4,6 +4,7 @@ The coordinator grants the steps, because admission at each shard could deadlock
 """
 
 from collections.abc import Mapping
+from itertools import islice
 
 from heteps.coordinator.ledger import Ledger
 from heteps.message import Header
@@ -34,6 +35,7 @@ class BoundedLedger(Ledger):
     def _finish(self, holder: int) -> None:
         super()._finish(holder)
         self._limits.pop(holder, None)
+        self._due = list(islice(self._queue, 1))
 
     def _grant(self, holder: int, request: Header, batches: Mapping[int, int]) -> Header | None:
         self._queue.setdefault(holder)
@@ -47,6 +49,7 @@ class BoundedLedger(Ledger):
         finished = self._granted - in_flight
         pull = request["seen"] < finished
         del self._queue[holder]
+        self._due = list(islice(self._queue, 1))
         self._limits[holder] = max(request["seen"], finished) + size + self._bound
         self._granted += size
         return {"range": self._take(size), "batch": batches[holder], "pull": pull}
@@ -81,4 +84,16 @@ class SyncLedger(Ledger):
                     # A part that has outgrown its worker's batch, since another has gone, takes several pushes.
                     part = {"range": (start, start + size), "round": extent, "pull": True}
                     self._parts[taker], start = {**part, "batch": batches[taker] or 1}, start + size
+            self._due = list(self._parts)
         return self._parts.pop(holder, None)
+
+
+def ledger_for(model: Header, number: int, call: int, terms: Header, seed: int, now: float) -> Ledger:
+    """For a new pass, in the mode that the terms of its model name."""
+    arguments = number, call, terms, seed, now
+    match model.get("mode"):
+        case "sync":
+            return SyncLedger(*arguments, model["reference"])
+        case "bounded":
+            return BoundedLedger(*arguments, int(model["max_staleness"] * model["reference"]))
+    return Ledger(*arguments)

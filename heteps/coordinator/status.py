@@ -1,7 +1,5 @@
 """A job as `heteps status` and `--report` show it. Users store this: keys may be added, and never changed."""
 
-from collections import Counter
-
 from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member
@@ -10,49 +8,57 @@ from heteps.message import Header
 FORMAT = 1
 
 
-def describe(job: Job, ended: float | None, failure: str | None, missing: str | None, epochs_from: int) -> Header:
-    members = job.membership
-    servers, workers = members.of("server"), members.of("worker")
-    planned = {placement.capacity.name: placement.summary() for placement in job.plan.placements}
-    sizes = {} if job.plan.terms.get("custom_loop") else job.batch_sizes  # whose batches heteps does not size
-    state = "failed" if failure else "finished" if ended is not None else "starting" if missing else "running"
-    now = job.now if ended is None else ended
+def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
+    members, plan = job.membership, job.plan
+    servers, workers, home = members.of("server"), members.of("worker"), members.with_token(job.home)
+    sizes = {} if job.terms.get("custom_loop") else job.batch_sizes  # whose batches heteps does not size
+    state = "running" if members.started else "starting"
+    if job.ended is not None:
+        state = "failed" if job.failure else "finished"
+    now = job.now if job.ended is None else job.ended
     return {
         "format": FORMAT,
-        "name": job.cluster.name,
+        "name": job.policy.cluster.name,
         "state": state,
-        "error": failure,
+        "error": job.failure,
         "waiting_for": missing,
         "seconds": round(now, 3),
-        "plan": job.plan.version,
-        "reference_batch": job.plan.reference if sizes else None,
-        "mode": job.plan.terms.get("mode", "async"),
+        "plan": plan.version,
+        "reference_batch": job.terms["reference"] if sizes else None,
+        "mode": job.terms.get("mode", "async"),
+        "coordinator": home and home.name,
+        "copies": min((len(route.holders) for route in plan.routes), default=job.policy.copies),
         "servers": [
             {
                 **_member(server),
                 "address": server.joined["address"],
-                **planned.get(server.name, {}),
-                "bytes": server.statistics.get("bytes", 0),  # as the server counts them, not as planned
+                **plan.summaries.get(server.name, {}),
+                # As the server counts them, not as planned.
+                "bytes": server.statistics.get("bytes", 0) if server.state != "lost" else 0,
+                "copy_on": next((r.copy.name for r in plan.routes if r.copy and r.owner.name == server.name), None),
             }
             for server in servers
         ],
         "workers": [
             {
                 **_member(worker),
-                "rank": members.ranks.get(worker.name),
+                "rank": worker.rank,
                 "batch_size": sizes.get(worker.name),
                 "links": worker.statistics.get("links", {}),
                 "logs": worker.statistics.get("logs", {}),
-                **_pushes(worker.name, servers),
+                **_pushes(job.tallies.get(worker.name)),
+                "refused": {"stale": worker.stale, "not_finite": worker.refused_not_finite},
             }
             for worker in workers
         ],
-        "epochs": [_epoch(ledger, servers, now) for ledger in job.passes[epochs_from:]],
+        "epochs": [_epoch(ledger, members.servers(), now) for ledger in job.passes[epochs_from:]],
         "refused": {
-            "stale": 0,  # no push is refused for its age
-            "not_finite": sum(member.statistics.get("not_finite", 0) for member in (*servers, *workers)),
+            "stale": sum(worker.stale for worker in workers),
+            "not_finite": sum(member.refused_not_finite for member in (*servers, *workers)),
         },
-        "lost_updates": 0,  # a lost shard ends the job, so one that goes on has lost none
+        "lost_updates": job.lost_updates,
+        "checkpoints": None if job.policy.folder is None else {"folder": job.policy.folder, **job.checkpoints},
+        "events": list(job.events),
     }
 
 
@@ -61,21 +67,13 @@ def _member(member: Member) -> Header:
         "name": member.name,
         "pid": member.joined.get("pid"),
         "host": member.joined.get("host"),
-        "state": "joined" if member.live else "left",
+        "state": member.state,
     }
 
 
-def _pushes(worker: str, servers: list[Member]) -> Header:
-    tallies = [t for server in servers if (t := server.statistics.get("workers", {}).get(worker))]
-    total: Counter[str] = Counter()
-    for tally in tallies:
-        total.update(tally)
-    return {
-        "examples": total["examples"],
-        "pushes": total["pushes"],
-        "staleness_mean": total["staleness_sum"] / max(total["pushes"], 1),
-        "staleness_max": max((tally["staleness_max"] for tally in tallies), default=0.0),
-    }
+def _pushes(tally: list[float] | None) -> Header:
+    examples, pushes, staleness, most = tally or (0, 0, 0.0, 0.0)
+    return {"examples": examples, "pushes": pushes, "staleness_mean": staleness / max(pushes, 1), "staleness_max": most}
 
 
 def _epoch(ledger: Ledger, servers: list[Member], now: float) -> Header:

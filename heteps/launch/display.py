@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from heteps.launch import tables
-from heteps.links.control import notice_seconds
+from heteps.links.line import notice_seconds
 from heteps.message import Header
 
 
@@ -20,7 +20,8 @@ class Display:
     def __init__(self, timeout: float) -> None:
         self._period = notice_seconds(timeout)
         self._lock = threading.Lock()
-        self._plan = 0
+        self._plan: list[object] = []
+        self._event: Header = {}
         self.epochs_shown = 0  # how many have had their line
         self._noticed = time.monotonic()
         self._bar = Progress(
@@ -56,10 +57,16 @@ class Display:
 
     def update(self, status: Header) -> None:
         epochs, over = status["epochs"], status["state"] in ("finished", "failed")
-        placed = all(server["bytes"] or not server.get("weight_bytes") for server in status["servers"])
-        if status["plan"] > self._plan and placed:
-            self._plan, self._noticed = status["plan"], time.monotonic()
+        planned = [server for server in status["servers"] if server.get("weight_bytes")]
+        placed = all(server["bytes"] >= server["weight_bytes"] for server in planned)
+        plan = [status["reference_batch"], *((server["name"], server["weight_bytes"]) for server in planned)]
+        if planned and placed and plan != self._plan:
+            self._plan, self._noticed = plan, time.monotonic()
             self.say("\n".join(tables.plan_lines(status)))
+        events = status["events"]
+        for event in events[events.index(self._event) + 1 if self._event in events else 0 :]:
+            self._event = event
+            self.warn(f"heteps: {event['text']}")
         for epoch in epochs[self.epochs_shown :]:
             # An epoch's logs follow its end, by as long as validation takes.
             if not (epoch["settled"] and (epoch["logs"] or over or epoch is not epochs[-1])):

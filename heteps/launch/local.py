@@ -4,15 +4,18 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from heteps import settings
-from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
 from heteps.errors import HetepsError
 from heteps.launch import environment, report, tables
 from heteps.launch.display import Display
 from heteps.launch.fleet import Fleet
 from heteps.launch.outcome import Outcome
+from heteps.launch.process import Process
+from heteps.launch.restarts import Restarts
 from heteps.message import Header
 
 _POLL_SECONDS = 0.2
@@ -20,9 +23,9 @@ _GRACE_SECONDS = 5.0
 _LEAST_START_SECONDS = 30.0  # imports from a cold disk may outlast a short timeout
 
 
-def run(cluster: Cluster, script: Sequence[str], timeout: float, to: Path | None) -> int:
+def run(policy: Policy, script: Sequence[str], restarts: int, to: Path | None) -> int:
     """Run `script` on every worker, and return the exit code."""
-    environment.check_local(cluster)
+    environment.check_local(policy.cluster)
     settings.link()
     signals: list[int] = []
     with ExitStack() as stack:
@@ -30,10 +33,10 @@ def run(cluster: Cluster, script: Sequence[str], timeout: float, to: Path | None
             if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
                 stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.append(got)))
         stack.enter_context(environment.job_token())
-        display = stack.enter_context(Display(timeout))
-        with Fleet(cluster, timeout, display) as fleet:
-            job = _Job(fleet, display, timeout, signals)
-            outcome = job.start(cluster, script) or job.watch()
+        display = stack.enter_context(Display(policy.deadlines.timeout))
+        with Fleet(policy, script, display) as fleet:
+            job = _Job(fleet, policy, restarts, display, signals)
+            outcome = job.start() or job.watch()
             if outcome:
                 job.abort(outcome)
             status = fleet.last_status() or job.status
@@ -59,59 +62,80 @@ def _conclude(display: Display, status: Header, outcome: Outcome | None) -> None
 class _Job:
     """`start` and `watch` return an outcome only if the job must end early."""
 
-    def __init__(self, fleet: Fleet, display: Display, timeout: float, signals: Sequence[int]) -> None:
+    def __init__(self, fleet: Fleet, policy: Policy, restarts: int, display: Display, signals: Sequence[int]) -> None:
         self.status: Header = {}
-        self._fleet, self._display, self._timeout, self._signals = fleet, display, timeout, signals
+        self._fleet, self._policy, self._display, self._signals = fleet, policy, display, signals
+        self._restarts = Restarts(fleet, policy, restarts, display)
+        self._timeout = policy.deadlines.timeout
 
-    def start(self, cluster: Cluster, script: Sequence[str]) -> Outcome | None:
-        fleet = self._fleet
+    def start(self) -> Outcome | None:
+        fleet, cluster = self._fleet, self._policy.cluster
         for remark in environment.remarks(cluster):
             self._display.warn(f"heteps: {remark}")
-        fleet.start_first()
+        fleet.start_server(first := next(iter(cluster.server_members)), first=True)
         seconds = max(self._timeout, _LEAST_START_SECONDS)
-        if not _until(lambda: fleet.address or self._signals or fleet.failures(), seconds):
-            raise HetepsError(f"{fleet.servers[0].name} has not started in {seconds:g} s. Raise --timeout.")
+        if not _until(lambda: fleet.addresses or self._signals or fleet.failures(), seconds):
+            raise HetepsError(f"{first} has not started in {seconds:g} s. Raise --timeout.")
         if outcome := self._trouble():
             return outcome
         counts = f"{len(cluster.server_members)} server(s), {len(cluster.worker_members)} worker(s)"
-        self._display.say(f"Job {cluster.name} at {fleet.address}: {counts}")
-        fleet.start_others(script)
+        self._display.say(f"Job {cluster.name} at {fleet.addresses[first]}: {counts}")
+        fleet.start_others()
         return None
 
     def watch(self) -> Outcome | None:
-        """Until every member has ended. The coordinator has the deadlines of a job that is under way."""
+        """Until the job and its workers have ended. The coordinator has the deadlines of a job that is under way."""
         fleet = self._fleet
-        busy = time.monotonic()
+        busy, progress = time.monotonic(), None
         while True:
-            running = [process for process in (*fleet.workers, *fleet.servers) if not process.ended]
-            if (outcome := self._trouble()) or not running:
+            final = fleet.last_status()
+            running = [worker for worker in fleet.workers.values() if not worker.ended]
+            failed = fleet.failures()  # those that come after this are judged in the next round
+            self._restarts.tend(failed, final or self.status)
+            if any(process not in fleet.processes for process in failed):
+                continue
+            if (failed or self._signals) and (outcome := self._trouble()):
                 return outcome
-            for worker in fleet.workers:
-                if worker not in running:
-                    fleet.excuse(worker)
+            if final and final["state"] == "finished" and all(self._left_behind(worker, final) for worker in running):
+                return None
             self._refresh()
-            if any(worker in running for worker in fleet.workers) or self._has_guests():
-                busy = time.monotonic()
+            if running or self._has_guests() or self.status.get("checkpoints") != progress:
+                busy, progress = time.monotonic(), self.status.get("checkpoints")
+            elif self.status.get("waiting_for") == "another worker to join" and (casualty := self._restarts.casualty):
+                return Outcome.of_failures([casualty])
             elif time.monotonic() - busy > self._timeout:
-                reason = f"{running[0].name} has not answered for {self._timeout:g} s. Run the job again."
+                reason = f"The servers have not ended the job in {self._timeout:g} s. Run it again."
                 return Outcome(1, reason, reason)
             time.sleep(_POLL_SECONDS)
 
     def abort(self, outcome: Outcome) -> None:
-        """Give the workers time to end, and the first server time to write its report."""
-        fleet = self._fleet
-        if not fleet.workers:
+        """Give the job time for a checkpoint, the workers time to end, and the coordinator time to report."""
+        fleet, workers = self._fleet, self._fleet.workers.values()
+        if len(fleet.processes) < 2 and not self.status:
             return
-        for worker in fleet.workers:
-            worker.signal(signal.SIGTERM)
-        for process in (*fleet.workers, *fleet.servers):
+        for process in fleet.processes:
             process.signal(signal.SIGCONT)
-        _until(lambda: not fleet.servers[0].paused, _GRACE_SECONDS)
-        fleet.ask({"op": "abort", "reason": outcome.reason})
-        _until(lambda: all(worker.ended for worker in fleet.workers), _GRACE_SECONDS)
-        for worker in fleet.workers:
-            fleet.excuse(worker)
-        _until(lambda: fleet.servers[0].ended, _GRACE_SECONDS)
+        if self._signals and self._policy.folder and not fleet.failures():
+            self._display.warn("heteps: writing a last checkpoint. Press Ctrl-C again to stop at once.")
+            saved = partial(fleet.ask, {"op": "save", "key": "heteps run"})
+            _until(lambda: len(self._signals) > 1 or fleet.failures() or saved() is not None, self._timeout)
+
+        def deaf() -> bool:
+            """Whether no server is left that could coordinate."""
+            name = self.status.get("coordinator") or next(iter(self._policy.cluster.server_members))
+            return name not in fleet.servers or fleet.servers[name].ended
+
+        _until(lambda: fleet.ask({"op": "abort", "reason": outcome.reason}) is not None or deaf(), _GRACE_SECONDS)
+        for worker in workers:
+            worker.signal(signal.SIGTERM)
+        _until(lambda: all(worker.ended for worker in workers), _GRACE_SECONDS)
+        for worker in workers:
+            fleet.ask({"op": "exited", "name": worker.name})
+        _until(lambda: fleet.last_status() or deaf(), _GRACE_SECONDS)
+
+    def _left_behind(self, worker: Process, final: Header) -> bool:
+        """Whether it is stopped, and the job has finished without it."""
+        return worker.paused and any(w["name"] == worker.name and w["state"] == "lost" for w in final["workers"])
 
     def _trouble(self) -> Outcome | None:
         if self._signals:
@@ -124,11 +148,11 @@ class _Job:
 
     def _cause_known(self) -> bool:
         certain = (process.ended and not failure.doubt for process, failure in self._fleet.failures().items())
-        return any(certain) or all(worker.ended or worker.paused for worker in self._fleet.workers)
+        return any(certain) or all(worker.ended or worker.paused for worker in self._fleet.workers.values())
 
     def _has_guests(self) -> bool:
         """Whether a worker that was started by hand is still in the job."""
-        own = {worker.name for worker in self._fleet.workers}
+        own = self._policy.cluster.worker_members
         return any(w["state"] == "joined" and w["name"] not in own for w in self.status.get("workers", ()))
 
     def _refresh(self) -> None:

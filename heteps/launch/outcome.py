@@ -16,6 +16,15 @@ class Failure(NamedTuple):
     def doubt(self) -> int:
         return self.note.doubt if self.note else 0
 
+    @property
+    def killed(self) -> bool:
+        """Whether a signal has ended it. Then the script is not at fault, and another try may do better."""
+        return self.code < 0 and self.note is None
+
+    @property
+    def cause(self) -> str:
+        return f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
+
 
 class Outcome(NamedTuple):
     code: int  # the launcher's exit code
@@ -30,7 +39,7 @@ class Outcome(NamedTuple):
     @classmethod
     def of_failures(cls, failures: Iterable[Failure]) -> Self:
         # A bare exit code says least: a script may have caught the job's failure, and then exited.
-        name, code, note = min(failures, key=lambda f: (f.doubt, f.code > 0 and not f.note))
+        name, code, note = worst = min(failures, key=lambda f: (f.doubt, f.code > 0 and not f.note))
         if note and note.traceback:
             reason, text = f"{name} raised {note.summary}", f"{name} raised an exception:\n{note.traceback}"
         elif note:
@@ -38,5 +47,5 @@ class Outcome(NamedTuple):
         elif code > 0:
             reason = text = f"{name} exited with code {code}, so the job has stopped."
         else:
-            reason = text = f"{name} was ended by signal {-code} ({signal.strsignal(-code)}), so the job has stopped."
+            reason = text = f"{name} {worst.cause}, so the job has stopped."
         return cls(code if code > 0 else 128 - code, reason, text)

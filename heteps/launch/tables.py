@@ -6,6 +6,8 @@ from typing import Any
 from heteps.message import Header
 from heteps.units import show_bytes
 
+_EVENTS_SHOWN = 5
+
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
@@ -21,7 +23,7 @@ def plan_lines(plan: Header) -> list[str]:
             s["name"],
             f"{s['weight_bytes'] / total:.1%}",
             *map(show_bytes, (s["bytes"], s["buffer_bytes"])),
-            s["reason"],
+            s["reason"] + (f"; copy on {s['copy_on']}" if s.get("copy_on") else ""),
         ]
         for s in servers
     ]
@@ -53,6 +55,7 @@ def status_lines(status: Header) -> list[str]:
         *map(epoch_line, status["epochs"][-1:]),
         *table([["server", "state", "pid", "address", "holds"], *servers]),
         *(worker_lines(status) if status["workers"] else []),
+        *(f"At {event['seconds']:.1f} s: {event['text']}" for event in status["events"][-_EVENTS_SHOWN:]),
     ]
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 from heteps import settings
 from heteps.address import Address
-from heteps.errors import LinkError, ProtocolError
+from heteps.errors import ProtocolError
 from heteps.links import handshake, shared_memory, tls, tokens
 from heteps.links.link import OPENING_SECONDS, Link, Stream, silence
 from heteps.links.rpc import GrpcStream
@@ -49,7 +49,8 @@ def fastest_link(name: str, address: Address, timeout: float, segment: Segment |
                 link = _direct_link(kind, peer, address, hello, segment, patience)
             except (OSError, EOFError, ProtocolError) as error:
                 if forced:
-                    raise LinkError(
+                    first.call(Request({"op": "hello"}))  # a server that has just died is no fault of the setting
+                    raise ProtocolError(
                         f"{settings.LINK}={kind}, but {peer} cannot be reached that way ({error}). "
                         f"Unset {settings.LINK} to let heteps choose."
                     ) from None

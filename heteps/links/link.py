@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, Protocol
 
 from heteps.errors import LinkError
-from heteps.links.threads import DaemonExecutor
 from heteps.message import Buffer, Caller, Header, Readable, Request, accepted
 
 OPENING_SECONDS = 3.0
-_FITS_SOCKET_BUFFER = 256 << 10
 
 
 class Stream(Readable, Protocol):
@@ -88,20 +86,3 @@ def silence(peer: str, seconds: float) -> LinkError:
     return LinkError(
         f"{peer} has not answered for {seconds:g} s. Check that it is running, or raise --timeout (HETEPS_TIMEOUT)."
     )
-
-
-def call_all(calls: Sequence[tuple[Link, Request]]) -> list[Header]:
-    """Ask several servers at once. Every reply is read before any refusal is raised."""
-    if len(calls) > 1 and any(_would_block(link, request) for link, request in calls):
-        futures = [DaemonExecutor().submit(link.call, request) for link, request in calls]
-        for future in futures:
-            future.exception()
-        return [future.result() for future in futures]
-    for link, request in calls:
-        link.send(request)
-    replies = [link.receive() for link, _ in calls]
-    return [accepted(reply) for reply in replies]
-
-
-def _would_block(link: Link, request: Request) -> bool:
-    return link.kind != "shm" and sum(b.size for b in (*request.buffers, *request.into)) > _FITS_SOCKET_BUFFER

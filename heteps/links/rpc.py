@@ -9,6 +9,9 @@ from contextlib import closing, suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
+# Read as gRPC loads. It would log a line in every member whenever a server leaves.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
 import grpc
 
 from heteps.address import Address

@@ -13,7 +13,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from heteps.cluster import Cluster, ServerGroup
+from heteps.coordinator.policy import Policy
 from heteps.coordinator.sizing import WINDOW_SECONDS, WINDOW_STEPS
+from heteps.deadlines import Deadlines
 from heteps.errors import HetepsError
 from heteps.layout import ALIGNMENT, Variable
 from heteps.message import Header
@@ -30,7 +32,7 @@ from heteps.workers.passes import LEASE_SECONDS
 _SIZING_STEPS = 8 * WINDOW_STEPS  # of the slowest worker: a change of sizes takes two windows, and may be corrected
 _MOST_SIZING_STEPS = 1000
 _MOST_UNEQUAL = 1000  # the longest step over the shortest: the others' heartbeats go on while one computes
-_TIMEOUT = 1e6
+_PATIENT = Deadlines(timeout=1e6, silence=1e6)  # a slow link is no fault
 _NO_SHARE = 1e-12
 _GC_THRESHOLD = 200_000  # at the usual one, a third of a run with 1,000 workers goes on scanning live objects
 
@@ -109,7 +111,7 @@ def _epoch(fleet: Fleet, workload: Workload, pace: float) -> Epoch:
         marks.append((run.loop.now, {name[:-2]: machine.busy() for name, machine in run.machines.items()}))
 
     course = Course(examples, 1, workload.reference, workload.terms, shuffle=False, mark=mark)
-    run = Run(cluster, _hardware(fleet, pace), Schedule(cluster, ()), workload.seed, _TIMEOUT, course, learner)
+    run = Run(Policy(cluster, _PATIENT), _hardware(fleet, pace), Schedule(cluster, ()), workload.seed, course, learner)
     with _collecting_seldom():
         result = run.finish()
     (start, before), (end, after) = marks

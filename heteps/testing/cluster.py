@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from heteps import cluster as cluster_file
 from heteps import optimizers, settings
 from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import DEFAULT_SILENCE, Deadlines
 from heteps.errors import HetepsError
 from heteps.message import Header
 from heteps.testing.checks import number
@@ -30,7 +32,8 @@ class SimulatedCluster:
     """A cluster in virtual time. Each `train` or `fit` is a new job on it, and one `seed` gives one result.
 
     `cluster` is a cluster file's path, or its content as a dict. Else there are so many equal `servers` and
-    `workers`. That is what the job is told. What the machines really do is one value for all, or a dict by group
+    `workers`. `copies`, `checkpoint_every`, `silence` and `timeout` are the flags of `heteps run`; checkpoints stay
+    in memory. That is what the job is told. What the machines really do is one value for all, or a dict by group
     or member, with "*" for the rest:
 
     speed          Examples a second of a worker. By default each takes 10 ms over the batch that the file gives it.
@@ -50,6 +53,9 @@ class SimulatedCluster:
         workers: int | None = None,
         seed: int = 0,
         faults: Iterable[Fault] = (),
+        copies: int = 1,
+        checkpoint_every: float | None = None,
+        silence: float = DEFAULT_SILENCE,
         timeout: float = settings.DEFAULT_TIMEOUT,
         speed: Each = None,
         overhead: Each = None,
@@ -61,7 +67,11 @@ class SimulatedCluster:
     ) -> None:
         self._cluster = _chosen(cluster, servers, workers)
         self._seed = whole("seed", seed, least=0)
-        self._timeout = settings.timeout(number("timeout", timeout))
+        deadlines = Deadlines(settings.timeout(number("timeout", timeout)), number("silence", silence))
+        self._policy = Policy(self._cluster, deadlines, whole("copies", copies))
+        if checkpoint_every is not None:
+            self._policy = self._policy._replace(folder="memory", every=number("checkpoint_every", checkpoint_every))
+        self._policy.checked()
         self._schedule = Schedule(self._cluster, faults)
         self._hardware = described(
             self._cluster,
@@ -136,7 +146,7 @@ class SimulatedCluster:
             return self._run(_course(learner.examples, epochs, batch_size, terms, shuffle, observe, every), learner)
 
     def _run(self, course: Course, learner: Learner) -> Result:
-        return Run(self._cluster, self._hardware, self._schedule, self._seed, self._timeout, course, learner).finish()
+        return Run(self._policy, self._hardware, self._schedule, self._seed, course, learner).finish()
 
 
 def _chosen(given: object, servers: int | None, workers: int | None) -> Cluster:

@@ -16,8 +16,9 @@ _SETTINGS = {
     "pause": ("member", "at", "seconds"),
     "kill": ("member", "at"),
     "join": ("member", "at"),
+    "drain": ("member", "at"),
 }
-_NEEDED = {"delay": "by", "partition": "member", "pause": "member", "kill": "member", "join": "member"}
+_NEEDED = {"delay": "by"} | dict.fromkeys(("partition", "pause", "kill", "join", "drain"), "member")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Fault:
     pause      `member` stands still, and its messages wait.
     kill       `member` dies at once.
     join       `member` starts: a killed one again, or a new one of a group, named `<group>-<index>`.
+    drain      `member` is told to stop, as by SIGTERM: a server hands over its shards, and a worker its lease.
 
     `member` and `peer` are each a member, a group, or a list of those. With no `peer`, it is everyone else.
     The first three kinds hit each message between the two with a `chance`, at most so many `times`, and with

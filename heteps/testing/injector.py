@@ -30,7 +30,7 @@ class Injector:
         self._of_messages = [aimed for aimed in faults if aimed.fault.kind in ("drop", "duplicate", "delay")]
         self._partitions = [aimed for aimed in faults if aimed.fault.kind == "partition"]
         for aimed in faults:
-            if aimed.fault.kind in ("pause", "kill", "join"):
+            if aimed.fault.kind in ("pause", "kill", "join", "drain"):
                 loop.at(aimed.fault.at, self._hit_members, aimed)
 
     def fate(self, sender: str, receiver: str, request: Header, *, reply: bool) -> Fate | None:
@@ -72,6 +72,8 @@ class Injector:
                 continue
             elif aimed.fault.kind == "kill":
                 process.exit()
+            elif aimed.fault.kind == "drain":
+                process.do(process.terminate)
             else:
                 process.pause()
                 if aimed.end < math.inf:

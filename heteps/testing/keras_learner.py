@@ -15,7 +15,7 @@ from heteps.workers.keras import logs, private, support, variables
 from heteps.workers.keras.mirror import Mirror
 from heteps.workers.keras.sources import ArraySource
 from heteps.workers.keras.step import Step
-from heteps.workers.protocol import Update
+from heteps.workers.protocol import Protocol, Update
 
 
 class _Strategy(tf.distribute.Strategy):  # type: ignore[misc]
@@ -68,14 +68,14 @@ class KerasLearner(Learner):
         private.set_iterations(self._model.optimizer, 0)
         private.adopt(self._model.optimizer, self._own_strategy)
 
-    def step(self, worker: str, buffers: Buffers, rows: Rows, iteration: int, *, first: bool) -> Update:
+    def step(self, worker: Protocol, rows: Rows, iteration: int, *, first: bool) -> Update:
         pushed = slice(self.layout.pushed_size)
-        self._current.weight_bytes[pushed] = buffers.weight_bytes[pushed]
+        self._current.weight_bytes[pushed] = worker.buffers.weight_bytes[pushed]
         self._mirror.refresh()
         corrections = [] if first else self._mirror.constrain()
         outcome = self._step(iteration, self._source.rows(rows), usual=False)
         for index, values in (*self._mirror.deltas(), *zip(self._step.trained, outcome.gradients, strict=True)):
-            self.stage(worker, buffers, index, values)
+            worker.stage(index, values)
         metrics, self._metrics, self._last = outcome.metrics - self._metrics, outcome.metrics, outcome.logs
         return Update(outcome.rate, len(rows), metrics=metrics.tobytes(), corrections=corrections)
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from heteps.errors import HetepsError, NotFinite
+from heteps.errors import HetepsError
 from heteps.layout import Layout, Variable
 from heteps.message import Header, allocate
 from heteps.optimizers.rule import Optimizer
 from heteps.workers.buffers import Buffers
 from heteps.workers.client import Weights, floats
-from heteps.workers.protocol import Update
+from heteps.workers.protocol import Protocol, Update
 
 Rows = NDArray[np.intp]
 Gradient = Callable[[Weights, Rows], Mapping[str, ArrayLike]]
@@ -34,7 +34,7 @@ class Learner:
         buffers.weight_bytes[:] = self.initial.weight_bytes
         return buffers
 
-    def step(self, worker: str, buffers: Buffers, rows: Rows, iteration: int, *, first: bool) -> Update:
+    def step(self, worker: Protocol, rows: Rows, iteration: int, *, first: bool) -> Update:
         """Stage the gradient of these examples. `first` says that the epoch has applied none so far."""
         return Update(0.0, len(rows))
 
@@ -46,13 +46,6 @@ class Learner:
     def showing(self, buffers: Buffers) -> Iterator[Any]:
         """A copy of the weights, in the form that the user gave them."""
         yield None
-
-    def stage(self, worker: str, buffers: Buffers, index: int, gradient: NDArray[np.float32]) -> None:
-        if not buffers.stage(index, gradient):
-            raise NotFinite(
-                f"The gradient of {self.layout.variables[index].name} on {worker} holds NaN or infinity, so nothing "
-                "of it was applied. Check the data, or lower the learning rate."
-            )
 
     def _allocate(self) -> Buffers:
         return Buffers(self.layout, allocate(Buffers.size(self.layout)))
@@ -74,9 +67,9 @@ class FunctionLearner(Learner):
             target[...] = value
         self._gradient, self._rate, self._names = gradient, rate, dict.fromkeys(values)
 
-    def step(self, worker: str, buffers: Buffers, rows: Rows, iteration: int, *, first: bool) -> Update:
+    def step(self, worker: Protocol, rows: Rows, iteration: int, *, first: bool) -> Update:
         gradients = self._gradient(
-            dict(zip(self._names, map(_read_only, buffers.weights), strict=True)), _read_only(rows)
+            dict(zip(self._names, map(_read_only, worker.buffers.weights), strict=True)), _read_only(rows)
         )
         if not isinstance(gradients, Mapping) or gradients.keys() != self._names.keys():
             raise HetepsError(f"The gradient function must return a dict with one array for each of {[*self._names]}.")
@@ -86,7 +79,7 @@ class FunctionLearner(Learner):
                 raise HetepsError(
                     f"The gradient of '{variable.name}' has shape {gradient.shape}, not {variable.shape}."
                 )
-            self.stage(worker, buffers, index, gradient)
+            worker.stage(index, gradient)
         return Update(self._rate(iteration), len(rows))
 
     @contextmanager

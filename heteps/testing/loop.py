@@ -41,6 +41,7 @@ class Process:
         self.loop = loop
         self.name = name
         self.alive = True
+        self.terminate: Action = self.exit  # what it does when it is asked to stop
         self._pauses = 0
         self._held: list[tuple[Action, tuple[Any, ...]]] = []
         self._at_exit: list[Action] = []

@@ -1,157 +1,138 @@
-"""The product's coordinator, holdings and worker protocol, as tasks and handlers on the simulated network."""
+"""The product's servers and workers, as processes on the simulated network."""
 
-import copy
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from itertools import count
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import cast
 
-from heteps.cluster import Cluster
-from heteps.coordinator.core import Coordinator, Replies
-from heteps.errors import HetepsError, JobFailed, LinkError
-from heteps.message import Header, Request, accepted
-from heteps.servers.holdings import OPERATIONS, Holdings
+from heteps.coordinator.policy import Policy
+from heteps.effects import Steps
+from heteps.errors import HetepsError, JobEnded, JobFailed
+from heteps.links.line import Line
+from heteps.message import Header
+from heteps.servers.checkpoints import Folder
+from heteps.servers.node import Node
+from heteps.testing.disk import Disk
 from heteps.testing.loop import Process
-from heteps.testing.network import Network, Respond
-from heteps.testing.tasks import Send, Task
+from heteps.testing.network import Network
+from heteps.testing.tasks import Task
 from heteps.workers.buffers import Buffers
 from heteps.workers.protocol import Protocol
+from heteps.workers.session import Session
 
-T = TypeVar("T")
-Steps = Generator[float | Send, Any, T]
-Script = Callable[[str, Protocol], Generator[Any, Any, None]]
+Script = Callable[[str, Protocol], Steps[None]]
 
-_TICK_SECONDS = 0.05
-_HEARTBEAT_SECONDS = 0.5
-_RETRY_SECONDS = 0.05
-_MACHINE_MEMORY = 1 << 40
+_OFFER = {"memory": None, "bandwidth": None, "share": None, "machine_memory": 1 << 40}
 
 
 class Members:
-    """Starts members. The loop stops when the job is over, and a member's error is raised out of it."""
+    """Starts members as a person would by hand: nobody tells the job of a death. The loop stops when the job ends."""
 
-    def __init__(self, network: Network, cluster: Cluster, timeout: float) -> None:
-        self._network, self._loop, self._cluster, self._timeout = network, network.loop, cluster, timeout
-        self._first = next(iter(cluster.server_members))
-        self._coordinator: Coordinator | None = None
+    def __init__(self, network: Network, policy: Policy) -> None:
+        self._network, self._loop, self._policy = network, network.loop, policy
+        self.nodes: dict[str, Node] = {}  # the latest of each server
+        self.errors: dict[Process, HetepsError] = {}
+        self.status: Header | None = None  # that the job has ended with
+        self._disk = Disk()
         self._pids = count(1)
+        self._founder = next(iter(policy.cluster.server_members))
 
-    def start_server(self, process: Process) -> None:
-        holdings, first = Holdings(), self._coordinator is None
-        coordinator = self._coordinator = self._coordinator or Coordinator(self._cluster, self._timeout)
+    def start_server(self, process: Process, **offer: object) -> None:
+        name, policy = process.name, self._policy
+        founds = name == self._founder and not (policy.copies > 1 and self._started)
+        line = self._line(name, [name] if founds else None)
 
-        def handle(request: Request, respond: Respond) -> None:
-            if request.header["op"] in OPERATIONS:
-                respond(holdings.handle(request))
-            elif first:
-                _deliver(coordinator.handle(respond, request.header, self._loop.now))
-            else:
-                raise JobFailed(f"{process.name} has started again, and has lost the job.")
+        def folder_at(path: Path) -> Folder:
+            return cast(Folder, self._disk.open(process, path))
 
-        self._network.listen(process, handle, holdings.message_limit)
-        Task(self._network, process, self._serve(process.name, holdings, first))
-        if first:
-            Task(self._network, process, self._tick(coordinator))
+        origin = self._origin(name) | _OFFER | {"address": name, **offer}
+        node = self.nodes[name] = Node(line, origin, lambda coordinator: name, folder_at=folder_at)
+        if founds:
+            node.seat.found(policy)
+        self._network.listen(process, node.handle, node.keeper.holdings.message_limit)
+        for steps in (*(steps for _, steps in node.background()), self._serve(process, node)):
+            Task(self._network, process, steps)
+        process.terminate = lambda: Task(self._network, process, self._drain(process, node))
+        process.at_exit(lambda: self._remember(name, node))
 
-    def start_worker(self, process: Process, script: Script) -> None:
-        Task(self._network, process, self._work(process, script))
-        process.at_exit(lambda: self._network.call_now(self._first, Request({"op": "exited", "name": process.name})))
+    def start_worker(self, process: Process, script: Script, **origin: object) -> Session:
+        session = Session(self._line(process.name), self._origin(process.name) | origin)
+        Task(self._network, process, self._work(process, session, script))
+        process.terminate = lambda: Task(self._network, process, self._resign(process, session))
+        return session
 
     def report(self) -> Header:
-        status: Header = accepted(self._network.call_now(self._first, Request({"op": "status"})))["status"]
-        return status
+        """Raises the reason if the job has failed."""
+        if self.status is None:
+            raise next(iter(self.errors.values()), JobFailed(f"No server was left at {self._loop.now:g} s."))
+        if self.status["error"]:
+            own = (error for error in self.errors.values() if str(error) == self.status["error"])
+            raise next(own, JobFailed(self.status["error"]))
+        return self.status
 
     def peek(self, protocol: Protocol, buffers: Buffers) -> bool:
-        observer = copy.copy(protocol)
-        observer.buffers = buffers
-        steps, replies = observer.peek(0), None
+        """Copy the true weights, in no time. Returns whether every shard was where this worker has it."""
+        for index, route in enumerate(protocol.routes.shards):
+            shard = self.nodes[route["server"]].keeper.holdings.owned().get(index)
+            blocks = shard.blocks() if shard else []
+            if [[block.start, block.start + block.rows.shape[1]] for block in blocks] != route["pieces"]:
+                return False
+            for block, (start, stop) in zip(blocks, route["pieces"], strict=True):
+                buffers.weight_bytes[start:stop] = block.rows[0]
+        return bool(protocol.routes.shards)
+
+    @property
+    def _started(self) -> bool:
+        return any(node.line.job for node in self._running().values())
+
+    def _running(self) -> dict[str, Node]:
+        return {name: node for name, node in self.nodes.items() if name in self._network.listeners}
+
+    def _remember(self, name: str, node: Node) -> None:
+        """Without copies, the server that coordinated must be started again as a first server."""
+        if node.seat.chair and self._policy.copies == 1:
+            self._founder = name
+
+    def _line(self, name: str, addresses: list[str] | None = None) -> Line:
+        known = addresses or list(dict.fromkeys([self._founder, *(self._running() if self._started else ())]))
+        return Line(name, known, self._policy.deadlines, lambda: self._loop.now)
+
+    def _origin(self, name: str) -> Header:
+        pid = next(self._pids)
+        return {"name": name, "token": str(pid), "pid": pid, "host": name}
+
+    def _serve(self, process: Process, node: Node) -> Steps[None]:
         try:
-            while True:
-                exchange: Any = steps.send(replies)
-                replies = [accepted(self._network.call_now(route["server"], request)) for route, request in exchange]
-        except StopIteration as done:
-            return bool(done.value)
-        except HetepsError:
-            return False
-
-    def _tick(self, coordinator: Coordinator) -> Steps[None]:
-        while not coordinator.over(self._loop.now):
-            yield _TICK_SECONDS
-            _deliver(coordinator.tick(self._loop.now))
-        self._loop.stop()
-
-    def _serve(self, name: str, holdings: Holdings, first: bool) -> Steps[None]:
-        offer = {"memory": None, "bandwidth": None, "share": None, "machine_memory": _MACHINE_MEMORY}
-        identity = yield from self._join(name, {"role": "server", "address": name, "first": first, **offer})
-        done: Header = {}
-        while identity:
-            order = yield from self._ask_once({"op": "orders", **identity, "statistics": holdings.statistics(), **done})
-            if order.get("op") == "end":
-                yield from self._ask_once({"op": "leave", **identity, "statistics": holdings.statistics()})
-                return
-            if "waiting" not in order:
-                done = {"done": order["number"], "result": holdings.obey(order)}
-
-    def _work(self, process: Process, script: Script) -> Steps[None]:
-        joined = yield from self._join(process.name, {"role": "worker"})
-        if not joined:
-            return
-        protocol = Protocol(joined)
-        statistics = {"activity": 0}
-        Task(self._network, process, self._beat({"op": "heartbeat", **protocol.identity, "statistics": statistics}))
-        steps, reply = script(process.name, protocol), cast(Any, None)
-        while True:
-            try:
-                wanted = steps.send(reply)
-            except StopIteration:
-                break
-            if isinstance(wanted, float):
-                reply = yield wanted
-            elif isinstance(wanted, dict):
-                reply = yield from self._ask(wanted)
-            else:
-                statistics["activity"] += 1
-                reply = yield from self._send([(route["server"], request) for route, request in wanted])
-        yield from self._ask({"op": "leave", **protocol.identity})
+            yield from node.keeper.run()
+        except HetepsError as error:
+            self.errors[process] = error
+        yield from node.farewell()
+        heard = node.line.verdict or process not in self.errors
+        if heard and (chair := node.seat.chair) and chair.coordinator.job.ended is not None:
+            self.status = chair.coordinator.status()
+            self._loop.stop()
         process.exit()
 
-    def _beat(self, header: Header) -> Steps[None]:
-        while True:
-            yield min(_HEARTBEAT_SECONDS, self._timeout / 5)
-            yield Send([(self._first, Request(header))], self._timeout)
-
-    def _join(self, name: str, more: Header) -> Steps[Header | None]:
-        pid = next(self._pids)
+    def _drain(self, process: Process, node: Node) -> Steps[None]:
         try:
-            return (yield from self._ask({"op": "join", "name": name, "token": pid, "pid": pid, "host": name, **more}))
-        except JobFailed:  # it is too late. If the job has failed, its members say why
-            return None
+            yield from node.drain()
+        except HetepsError:
+            process.exit()
 
-    def _ask(self, header: Header) -> Steps[Header]:
-        since, progress = self._loop.now, None
-        while "waiting" in (reply := (yield from self._ask_once(header))):
-            if reply["progress"] != progress:
-                since, progress = self._loop.now, reply["progress"]
-            if self._loop.now - since > self._timeout:
-                raise JobFailed(f"{header['name']} has waited {self._timeout:g} s for {reply['waiting']}.")
-        return reply
+    def _work(self, process: Process, session: Session, script: Script) -> Steps[None]:
+        try:
+            yield from session.join()
+            Task(self._network, process, session.beat())
+            yield from script(process.name, Protocol(session))
+        except JobEnded:
+            pass
+        except HetepsError as error:
+            self.errors[process] = error
+            yield from session.fail(str(error))
+        else:
+            yield from session.leave()
+        process.exit()
 
-    def _ask_once(self, header: Header) -> Steps[Header]:
-        return (yield from self._send([(self._first, Request(header))]))[0]
-
-    def _send(self, calls: list[tuple[str, Request]]) -> Steps[list[Header]]:
-        """Every request may be repeated, so one whose link breaks is sent again, until the timeout."""
-        deadline = self._loop.now + self._timeout
-        replies: list[Header] = yield Send(calls, self._timeout)
-        while broken := [index for index, reply in enumerate(replies) if reply.get("error") == LinkError.__name__]:
-            yield _RETRY_SECONDS
-            if self._loop.now >= deadline:
-                raise LinkError(replies[broken[0]]["message"])
-            again = yield Send([calls[index] for index in broken], deadline - self._loop.now)
-            for index, reply in zip(broken, again, strict=True):
-                replies[index] = reply
-        return [accepted(reply) for reply in replies]
-
-
-def _deliver(replies: Replies) -> None:
-    for respond, reply in replies:
-        cast(Respond, respond)(reply)
+    def _resign(self, process: Process, session: Session) -> Steps[None]:
+        yield from session.resign("was told to stop")
+        process.exit()

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from heteps.effects import Respond
 from heteps.errors import HetepsError, LinkError, ProtocolError
 from heteps.message import Answerer, Caller, Header, Request, refusal
 from heteps.testing.loop import Loop, Process
 from heteps.testing.machines import Machine
 
-Respond = Callable[[Header], None]
 Handler = Callable[[Request, Respond], None]  # it responds once: at once, or later
 
 BREAK_SECONDS = 0.02  # from the loss of a message until its caller sees a broken link
@@ -66,13 +66,6 @@ class Network:
         call = Call(self, process, address, request.header, respond)
         call.start(request)
         return call
-
-    def call_now(self, address: str, request: Request) -> Header:
-        """From outside the simulation, in no time and with no trace. For requests that are answered at once."""
-        replies: list[Header] = []
-        if address in self.listeners:
-            self.listeners[address].handle(request, replies.append)
-        return replies[0] if replies else refusal(LinkError(f"{address} does not answer."))
 
 
 class Call:

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
 from heteps.errors import JobFailed
 from heteps.testing.checks import group_of
 from heteps.testing.faults import Fault
@@ -36,19 +36,19 @@ class Run:
 
     def __init__(
         self,
-        cluster: Cluster,
+        policy: Policy,
         hardware: Hardware,
         schedule: Schedule,
         seed: int,
-        timeout: float,
         course: Course,
         learner: Learner,
     ) -> None:
         self.loop = loop = Loop()
+        cluster = policy.cluster
         self.machines = {name: hardware.machine(loop, name) for name in schedule.servers | schedule.workers}
         self._hardware, self._schedule, self._learner = hardware, schedule, learner
         self._network = Network(loop, self.machines)
-        self._members = Members(self._network, cluster, timeout)
+        self._members = Members(self._network, policy)
         self._script = Script(loop, course, learner, random.Random(f"{seed} data"), self._compute, self._members.peek)
         self._noise = {name: random.Random(f"{seed} jitter {name}") for name in schedule.workers}
         usual = usual_speeds(cluster, course.reference)
@@ -62,8 +62,8 @@ class Run:
     def finish(self) -> Result:
         self.loop.run()
         report, final = self._members.report(), self._script.final
-        if report["error"] or final is None:
-            raise JobFailed(report["error"] or f"No worker was left at {self.loop.now:g} s, and epochs were.")
+        if final is None:
+            raise JobFailed(f"No worker was left at {self.loop.now:g} s, and epochs were.")
         trace = self._network.trace
         trace.update(final.weight_bytes.data)
         with self._learner.showing(final) as weights:

@@ -55,11 +55,11 @@ class Schedule:
                         f"{there[0]} cannot join at {fault.at:g} s: it is running. Kill it first, or name a new member."
                     )
                 running.update(members)
-            elif fault.kind in ("kill", "pause") and running.isdisjoint(members):
+            elif fault.kind in ("kill", "pause", "drain") and running.isdisjoint(members):
                 raise HetepsError(
                     f"{next(iter(members))} is not running at {fault.at:g} s, so no {fault.kind} hits it."
                 )
-            elif fault.kind == "kill":
+            elif fault.kind in ("kill", "drain"):
                 running.difference_update(members)
 
     def _aim(self, fault: Fault, given: Iterable[str]) -> dict[str, None]:

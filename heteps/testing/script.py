@@ -2,13 +2,15 @@
 
 import math
 import random
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from heteps.effects import Steps
+from heteps.errors import NotFinite
 from heteps.message import Header
 from heteps.testing.learners import Learner, Rows
 from heteps.testing.loop import Loop
@@ -54,8 +56,7 @@ class Script:
         self._observed = self._marks = 0
         self._true = learner.buffers()
 
-    def run(self, name: str, protocol: Protocol) -> Generator[Any, Any, None]:
-        """Yields what the protocol yields, and the seconds that each gradient takes."""
+    def run(self, name: str, protocol: Protocol) -> Steps[None]:
         course, buffers = self._course, self._learner.buffers()
         yield from protocol.declare(buffers, course.reference, course.terms)
         for epoch, seed in enumerate(self._seeds):
@@ -64,11 +65,7 @@ class Script:
             self._mark(2 * epoch)
             steps = epoch * math.ceil(course.examples / course.reference)
             while batch := (yield from protocol.next_batch(current, lambda: self._loop.now)):
-                rows = self._rows(batch)
-                yield self._compute(name, len(rows))
-                counted = batch.round[0] if batch.round else current.counted
-                update = self._learner.step(name, buffers, rows, steps + counted // course.reference, first=not counted)
-                yield from protocol.push(update, batch)
+                yield from self._step(name, protocol, batch, self._rows(batch), steps)
                 if course.every:
                     self._observe_on_the_way(protocol, epoch, batch, course.every)
             self._mark(2 * epoch + 1)
@@ -85,6 +82,18 @@ class Script:
         if self._course.shuffle:
             return self._order(batch.of.seed)[batch.start : batch.stop]
         return np.arange(batch.start, batch.stop)  # a forecast may have more examples than memory could list
+
+    def _step(self, name: str, protocol: Protocol, batch: Batch, rows: Rows, steps: int) -> Steps[None]:
+        counted = batch.round[0] if batch.round else batch.of.counted
+        iteration = steps + counted // self._course.reference
+        while True:
+            yield self._compute(name, len(rows))
+            try:
+                update = self._learner.step(protocol, rows, iteration, first=not counted)
+            except NotFinite as refusal:
+                yield from protocol.forgive(refusal)
+            else:
+                return (yield from protocol.push(update, batch))
 
     def _mark(self, number: int) -> None:
         if self._course.mark and number == self._marks:

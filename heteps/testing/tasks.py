@@ -1,51 +1,53 @@
-"""A member's logic: generators that yield seconds to sleep, or requests to send."""
+"""A member's logic: carried out in virtual time."""
 
 import math
-from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
+from heteps.effects import Listen, Send, Steps
 from heteps.errors import LinkError
-from heteps.message import Header, Request, refusal
+from heteps.message import Header, refusal
 from heteps.testing.loop import Process
 from heteps.testing.network import Call, Network
-
-
-class Send(NamedTuple):
-    """Requests that go out at once. The task gets a list of their replies; a failed link is a refusal among them."""
-
-    calls: Sequence[tuple[str, Request]]  # each with its address
-    seconds: float  # then those that have no reply have failed
 
 
 class Task:
     """It starts as an event of its own. An exception that it lets out ends the loop."""
 
-    def __init__(self, network: Network, process: Process, steps: Generator[float | Send, Any, object]) -> None:
+    def __init__(self, network: Network, process: Process, steps: Steps[None]) -> None:
         self._network, self._process, self._steps = network, process, steps
         self._loop = process.loop
         self._pending: dict[int, Call] = {}
         self._replies: list[Header | None] = []
+        self._listening: Listen | None = None
         self._seconds = 0.0
         self._deadline = self._alarm = math.inf
         self._loop.after(0.0, process.do, self._resume, None)
-
-    def interrupt(self, reason: str) -> None:
-        """Fail the calls that the task is waiting for, if any, with a LinkError."""
-        if self._pending:
-            self._abandon(reason)
 
     def _resume(self, replies: object) -> None:
         try:
             wanted = self._steps.send(replies)
         except StopIteration:
             return
-        if not isinstance(wanted, Send):
+        if isinstance(wanted, Listen):
+            self._listen(wanted)
+        elif not isinstance(wanted, Send):
             self._loop.after(wanted, self._process.do, self._resume, None)
         elif wanted.calls:
             self._send(wanted)
         else:
             self._loop.after(0.0, self._process.do, self._resume, [])
+
+    def _listen(self, listen: Listen) -> None:
+        self._listening, listen.bell.wake = listen, self._wake
+        self._deadline = self._loop.now + listen.seconds
+        self._set_alarm()
+        if listen.bell.rung:
+            self._wake()
+
+    def _wake(self) -> None:
+        if listen := self._listening:
+            self._listening, listen.bell.wake, listen.bell.rung = None, None, False
+            self._loop.after(0.0, self._process.do, self._resume, None)
 
     def _send(self, send: Send) -> None:
         self._replies = [None] * len(send.calls)
@@ -72,15 +74,17 @@ class Task:
         if alarm != self._alarm:
             return
         self._alarm = math.inf
-        if self._pending and self._loop.now >= self._deadline:
-            self._abandon(None)
-        elif self._pending:
+        if self._loop.now < self._deadline and (self._pending or self._listening):
             self._set_alarm()
+        elif self._pending:
+            self._abandon()
+        else:
+            self._wake()
 
-    def _abandon(self, reason: str | None) -> None:
+    def _abandon(self) -> None:
         pending, self._pending = self._pending, {}
         for index, call in pending.items():
             call.abandon()
             late = f"{call.address} has not answered for {self._seconds:g} s."
-            self._replies[index] = refusal(LinkError(reason or late))
+            self._replies[index] = refusal(LinkError(late))
         self._loop.after(0.0, self._process.do, self._resume, self._replies)

@@ -85,7 +85,7 @@ def test_each_link(link, monkeypatch):
     with job([2, 1]) as (strategy, first):
         limited = lambda: [layers.BatchNormalization(), layers.Dense(8, kernel_constraint="non_neg")]  # noqa: E731
         assert_trains_like_keras(strategy, lambda: mlp(momentum(), limited()))
-        assert set(strategy._connection.statistics["links"].values()) == {link}
+        assert set(strategy._connection._links().values()) == {link}
         assert [server["bytes"] > 0 for server in first.status()["servers"]] == [True, True]
 
 

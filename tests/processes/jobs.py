@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from heteps import Client
 from heteps.address import LOOPBACK, Address
 from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import Deadlines
 from heteps.links.threads import DaemonExecutor
 from heteps.message import Header
 from heteps.servers.server import Offer, Server
@@ -58,7 +60,7 @@ def job(shares: Sequence[int] = (1,), batches: Sequence[int | None] = (None,), *
         }
     )
     with ExitStack() as stack:
-        first = stack.enter_context(Server(ANY_PORT, DEADLINE, Offer("s0-0"), cluster=cluster))
+        first = stack.enter_context(Server(ANY_PORT, DEADLINE, Policy(cluster, Deadlines(DEADLINE)), Offer("s0-0")))
         for name in list(cluster.server_members)[1:]:
-            stack.enter_context(Server(ANY_PORT, DEADLINE, Offer(name), join=[first.address]))
+            stack.enter_context(Server(ANY_PORT, DEADLINE, [first.address], Offer(name)))
         yield Job(first, list(cluster.worker_members))

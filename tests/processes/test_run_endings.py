@@ -30,8 +30,8 @@ def reported_error(commands: Commands) -> str:
 
 def pids_in_training(run: Command) -> dict[str, int]:
     run.expect("Epoch 1 ")
-    control = Control("The test", Address.parse(run.address), DEADLINE)
-    status = with_bytes(control.ask_once({"op": "status"})["status"])
+    control = Control("The test", [Address.parse(run.address)], DEADLINE)
+    status = with_bytes(control.ask({"op": "status"})["status"])
     control.close()
     return {member["name"]: member["pid"] for member in status["servers"] + status["workers"]}
 
@@ -108,8 +108,8 @@ def test_a_script_that_hangs_before_joining(commands: Commands) -> None:
     assert "is waiting for worker-0 to join" in run.err
 
 
-@pytest.mark.parametrize("name", ["worker-1", "server-0", "server-1"])
-def test_a_killed_member(commands: Commands, name: str) -> None:
+@pytest.mark.parametrize("name", ["server-0", "server-1"])
+def test_a_killed_server_with_no_copy_or_checkpoint(commands: Commands, name: str) -> None:
     run = commands.heteps(*RUN, "--servers", "2", TRAIN, FOREVER)
     os.kill(pids_in_training(run)[name], signal.SIGKILL)
     (line,) = ending(commands, run, 137).splitlines()

@@ -11,11 +11,14 @@ import pytest
 
 from heteps import Client, HetepsError
 from heteps.address import Address
+from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import Deadlines
 from heteps.servers.server import Server
 from tests.processes.commands import DEADLINE, TRAIN, Commands, until
 from tests.processes.jobs import ANY_PORT, with_bytes
 
-SERVER = ("server", "--listen", "127.0.0.1:0")
+SERVER = ("server", "--listen", "127.0.0.1:0", "--linger", "0")
 MODEL = {"w": np.zeros(50_000)}
 
 
@@ -30,7 +33,7 @@ def silent_port() -> Iterator[socket.socket]:
 def test_a_job_from_start_to_end(commands: Commands) -> None:
     first = commands.python(
         *("-X", "importtime", "-m", "heteps", "server", "--listen", ":0", "--servers", "2", "--share", "3"),
-        *("--report", "report.json"),
+        *("--report", "report.json", "--linger", "0"),
     )
     second = commands.heteps("server", "--join", first.address, "--share", "1", "--name", "small")
     with Client(second.address) as client:
@@ -60,7 +63,7 @@ def test_members_start_in_any_order(commands: Commands, silent_port: socket.sock
     for member in (worker, second):
         member.expect(f"is waiting for a server at {address}")
     silent_port.close()
-    first = commands.heteps("server", "--listen", address, "--servers", "2", "--report", "report.json")
+    first = commands.heteps("server", "--listen", address, "--servers", "2", "--report", "report.json", "--linger=0")
     assert [member.wait() for member in (worker, second, first)] == [0, 0, 0]
     with_bytes(json.loads((commands.folder / "report.json").read_text()))
 
@@ -82,7 +85,7 @@ def test_every_wait_has_a_deadline(commands: Commands, silent_port: socket.socke
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_a_taken_port(commands: Commands, host: str) -> None:
-    with Server(ANY_PORT, DEADLINE) as holder:
+    with Server(ANY_PORT, DEADLINE, Policy(Cluster.of(), Deadlines(DEADLINE))) as holder:
         second = commands.heteps("server", "--listen", f"{host}:{holder.address.port}")
         assert (second.wait(), second.out) == (1, "")
     (line,) = second.err.splitlines()
@@ -90,14 +93,16 @@ def test_a_taken_port(commands: Commands, host: str) -> None:
 
 
 @pytest.mark.parametrize(("stopped", "number"), [(0, signal.SIGINT), (1, signal.SIGTERM)])
-def test_a_stopped_server_ends_the_job(commands: Commands, stopped: int, number: signal.Signals) -> None:
-    first = commands.heteps(*SERVER, "--servers", "2", "--report", "report.json")
-    servers = [first, commands.heteps("server", "--join", first.address)]
+def test_a_stopped_server_ends_the_job_if_no_other_has_room(commands, stopped, number):
+    first = commands.heteps(*SERVER, "--servers", "2", "--report", "report.json", "--memory", "500Ki")
+    servers = [first, commands.heteps("server", "--join", first.address, "--memory", "500Ki")]
     with pytest.raises(HetepsError, match=f"server-{stopped} was stopped"), Client(first.address) as client:
         client.declare(MODEL)
+        client.push(MODEL)
         servers[stopped].process.send_signal(number)
         until(lambda: not client.push(MODEL))
-    assert (servers[stopped].wait(), servers[stopped].err) == (128 + number, "")
+    assert servers[stopped].wait() == 128 + number
+    assert f"server-{stopped} cannot be drained. The model does not fit" in servers[stopped].err
     assert (servers[1 - stopped].wait(), servers[1 - stopped].err) == (1, f"heteps: server-{stopped} was stopped.\n")
     assert with_bytes(json.loads((commands.folder / "report.json").read_text()))["state"] == "failed"
     commands.assert_nothing_left()

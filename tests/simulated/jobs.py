@@ -12,11 +12,9 @@ UNEQUAL = {
     "servers": {"big": {"share": 2}, "small": {"replicas": 2, "share": 1}},
     "workers": {"fast": {"speed": 10}, "middle": {"speed": 9}, "slow": {"speed": 5}},
 }
-# Not "assign": see test_when_a_copy_of_the_first_weights_arrives_late.
-REPEATABLE = ("join", "heartbeat", "orders", "call", "finish", "lease", "pull", "push", "leave")
 NOISE = (
     Fault("drop", chance=0.05),
-    Fault("duplicate", chance=0.1, by=0.3, op=REPEATABLE),
+    Fault("duplicate", chance=0.1, by=0.3),
     Fault("delay", chance=0.2, by=0.05),
 )
 

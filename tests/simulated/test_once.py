@@ -14,7 +14,7 @@ def test_under_dropped_duplicated_and_reordered_messages(mode, seed):
     assert_applied_once(result)
 
 
-@pytest.mark.parametrize("op", ["push", "pull", "lease", "call", "orders", "join"])
+@pytest.mark.parametrize("op", ["push", "pull", "assign", "lease", "call", "orders", "join"])
 @pytest.mark.parametrize("mode", MODES)
 def test_when_one_operation_suffers_most(mode, op):
     faults = [Fault("drop", op=op, chance=0.3), Fault("duplicate", op=op, by=1.0), Fault("delay", op=op, by=0.1)]
@@ -33,7 +33,6 @@ def test_while_batches_follow_measured_speed(mode):
     assert_applied_once(result)
 
 
-@pytest.mark.xfail(strict=True, reason="A shard cannot tell an old assignment from a new one, and loses pushes to it")
 def test_when_a_copy_of_the_first_weights_arrives_late():
     late = Fault("duplicate", op="assign", by=0.1)
     result = count(SimulatedCluster(UNEQUAL, faults=[late]))

@@ -1,10 +1,9 @@
-"""A whole job in one thread and in virtual time: the real coordinator, holdings and worker protocol.
+"""Scripts of a test's own, on the simulator's network with the real servers and worker protocol.
 
 A script is a generator that takes its `Worker`. It yields what the protocol yields, or seconds to spend.
 A seeded random delay before each message decides the order of events.
 """
 
-import heapq
 import itertools
 import random
 
@@ -12,14 +11,18 @@ import msgpack
 import numpy as np
 
 from heteps.cluster import Cluster
-from heteps.coordinator.core import Coordinator
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import Deadlines
 from heteps.errors import HetepsError
 from heteps.layout import Layout, Variable
-from heteps.message import Request, accepted, allocate, refusal
+from heteps.message import Request, allocate, refusal
 from heteps.optimizers.plain import AddDelta
-from heteps.servers.holdings import Holdings
+from heteps.testing.loop import Loop, Process
+from heteps.testing.machines import Machine
+from heteps.testing.members import Members
+from heteps.testing.network import Fate, Network
 from heteps.workers.buffers import Buffers
-from heteps.workers.protocol import Protocol, Update
+from heteps.workers.protocol import Update
 
 TIMEOUT = 10.0
 WIDTH = 128  # the most examples that a pass may have
@@ -35,56 +38,50 @@ def wire(header):
     return msgpack.unpackb(msgpack.packb(header))
 
 
-class Process:
-    def __init__(self, job, name):
+class Member:
+    def __init__(self, job, name, address):
         self.job, self.name = job, name
-        self.identity = None
-        self.steps = None
-        self.running = True
-        self.error = None
-        self.result = None
+        self.process = Process(job.loop, address)
+        job.network.machines[address] = Machine(job.loop, 1e12, 0.0, 0.0, 0.0, 1.0)
 
-    def join(self, role, **more):
-        token = next(self.job.numbers)
-        return {"op": "join", "role": role, "name": self.name, "token": token, "pid": token, "host": "h", **more}
+    @property
+    def error(self):
+        return self.job.members.errors.get(self.process)
 
     def kill(self):
-        self.running = False
+        self.process.exit()
 
 
-class Server(Process):
-    def run(self, memory):
-        self.holdings = Holdings()
-        offer = {"memory": memory, "bandwidth": None, "share": None, "machine_memory": 1 << 30}
-        identity = yield self.join("server", address=self.name, first=False, **offer)
-        done, self.identity = {}, identity
-        while True:
-            order = yield {"op": "orders", **identity, "statistics": self.holdings.statistics(), **done}
-            if order["op"] == "end":
-                break
-            done = {"done": order["number"], "result": self.holdings.obey(order)}
-        yield {"op": "leave", **identity, "statistics": self.holdings.statistics()}
-
-
-class Worker(Process):
+class Worker(Member):
     """Its model has a row for each shard, and a column for each example, which counts how often that was applied."""
 
     seconds_per_example = 0.002
     cut_push = None  # (which push, the shards that it reaches): the worker dies in the middle of it
     undelivered = ()
+    result = None
+    pushes = 0
 
-    def run(self, script, host):
-        self.pushes, self.batches, self.seeds = 0, [], []
-        self.position = yield self.join("worker", host=host)
-        self.protocol = Protocol(self.position)
-        self.identity = self.protocol.identity
-        try:
+    def start(self, script, host):
+        def run(name, protocol):
+            self.protocol, self.position, self._send = protocol, protocol.session.position, protocol.routes.send
+            protocol.routes.send = self._send_or_die
             self.result = yield from script(self)
-        except HetepsError as error:
-            self.error = error
-            yield {"op": "fail", "reason": str(error), **self.identity}
-        else:
-            yield {"op": "leave", **self.identity}
+
+        self.batches, self.seeds = [], []
+        self.session = self.job.members.start_worker(self.process, run, name=self.name, host=host)
+
+    def _send_or_die(self, requests):
+        if self.cut_push and self.cut_push[0] == self.pushes and requests[0].header["op"] == "push":
+            parts = list(zip(self.protocol.routes.shards, requests.values(), strict=True))
+            for shard in self.cut_push[1]:
+                self.job.deliver(*parts[shard])
+            self.undelivered = [part for shard, part in enumerate(parts) if shard not in self.cut_push[1]]
+            self.kill()
+            self.job.on_death(self)
+            yield 0.0
+        replies = yield from self._send(requests)
+        self.job.stalest = max(self.job.stalest, *(reply.get("staleness", 0.0) for reply in replies.values()))
+        return replies
 
     def declare(self, initial=0.0, width=WIDTH, reference=8, **terms):
         layout = Layout([Variable("counts", (SHARDS, width), "float32", 4, AddDelta())])
@@ -123,30 +120,43 @@ class Worker(Process):
 
 
 class Job:
-    def __init__(self, cluster, seed=0, duplicates=0.0):
+    def __init__(self, cluster, seed=0, duplicates=0.0, **policy):
         self.cluster = cluster
-        self.coordinator = Coordinator(cluster, TIMEOUT)
         self.random = random.Random(seed)
-        self.now = 0.0
-        self.numbers = itertools.count(1)
+        self.loop = Loop()
+        self.network = Network(self.loop, {}, self)
+        self.members = Members(self.network, Policy(cluster, Deadlines(TIMEOUT), **policy))
         self.servers, self.workers = {}, []
         self.waits = set()  # all that parked requests were told
         self.duplicated = 0
         self.stalest = 0.0  # of all the pushes that any shard has applied
-        self.latency = 0.002  # the mean
+        self.latency = 0.002  # the mean of a round trip
         self.on_death = lambda worker: None
         self._duplicates = duplicates
-        self._events = []
-        self._tickets = {}
-        self._tick()
+
+    @property
+    def now(self):
+        return self.loop.now
+
+    @property
+    def coordinator(self):
+        return next(node.seat.chair.coordinator for node in self.members.nodes.values() if node.seat.chair)
 
     def at(self, delay, action, *arguments):
-        heapq.heappush(self._events, (self.now + delay, next(self.numbers), action, arguments))
+        self.loop.after(delay, action, *arguments)
 
-    def server(self, name, delay=0.0, memory=None):
-        server = self.servers[name] = Server(self, name)
-        server.steps = server.run(memory)
-        self.at(delay, self._resume, server)
+    def server(self, name, delay=0.0, memory=None, address=None):
+        def start():
+            self.members.start_server(server.process, name=name, memory=memory)
+            listener = self.network.listeners[server.process.name]
+
+            def handle(request, respond):
+                listener.handle(request, lambda reply: self.waits.add(reply.get("waiting", "")) or respond(reply))
+
+            self.network.listeners[server.process.name] = listener._replace(handle=handle)
+
+        server = self.servers[address or name] = Member(self, name, address or name)
+        self.at(delay, start)
         return server
 
     def start_servers(self, memory=None):
@@ -155,117 +165,61 @@ class Job:
         return self
 
     def worker(self, name, script, delay=0.0, host="h", **traits):
-        worker = Worker(self, name)
+        worker = Worker(self, name, f"worker {len(self.workers)}")
         vars(worker).update(traits)
-        worker.steps = worker.run(script, host)
         self.workers.append(worker)
-        self.at(delay, self._resume, worker)
+        self.at(delay, worker.start, script, host)
         return worker
 
     def tell(self, header):
         """Send a request from outside the job. Returns the reply, if it comes at once."""
-        replies = []
-        self._send(header, replies.append)
-        return replies[0] if replies else None
+        chair = next(name for name, node in self.members.nodes.items() if node.seat.chair)
+        return self.deliver({"server": chair}, Request(header))
+
+    def died(self, worker, restart=False):
+        """What a launcher says."""
+        pid = int(worker.session.token)
+        self.tell(
+            {"op": "died", "role": "worker", "name": worker.name, "pid": pid, "restart": restart, "reason": "died"}
+        )
 
     def status(self):
-        return self.tell({"op": "status"})["status"]
+        return self.coordinator.status()
 
     def deliver(self, route, request):
+        replies = []
         try:
-            reply = self.servers[route["server"]].holdings.handle(request._replace(header=wire(request.header)))
+            self.members.nodes[route["server"]].handle(
+                request._replace(header=wire(request.header)), lambda reply: replies.append(reply)
+            )
         except HetepsError as error:
             return refusal(error)
-        self.stalest = max(self.stalest, reply.get("staleness", 0.0))
-        return reply
+        return replies[0] if replies else None
 
     def run(self):
-        """Until the job is over and every process has ended. Returns its status."""
-        while not self.coordinator.over(self.now) or any(p.running for p in (*self.servers.values(), *self.workers)):
-            self.now, _, action, arguments = heapq.heappop(self._events)
-            assert self.now < 4 * TIMEOUT, f"The job hangs, waiting for {self.waits}"
-            action(*arguments)
-        return self.status()
+        """Until every process has ended. Returns the job's status."""
 
-    def _tick(self):
-        self._answer(self.coordinator.tick(self.now))
-        for worker in self.workers:
-            if worker.running and worker.identity:
-                self.tell({"op": "heartbeat", **worker.identity})
-        self.at(0.25, self._tick)
+        def watch():
+            if any(member.process.alive for member in (*self.servers.values(), *self.workers)):
+                assert self.now < 6 * TIMEOUT, f"The job hangs, waiting for {self.waits}"
+                self.at(0.05, watch)
+            else:
+                stop()
 
-    def _send(self, header, on_reply):
-        ticket = next(self.numbers)
-        self._tickets[ticket] = on_reply
-        self._answer(self.coordinator.handle(ticket, wire(header), self.now))
+        stop, self.loop.stop = self.loop.stop, lambda: None
+        self.at(0.0, watch)
+        self.loop.run()
+        return self.members.status
 
-    def _answer(self, replies):
-        for ticket, reply in replies:
-            self._tickets.pop(ticket)(wire(reply))  # each ticket is answered once
+    def fate(self, sender, receiver, request, *, reply):
+        copies = []
+        if not reply and self.random.random() < self._duplicates:
+            self.duplicated += 1
+            copies.append(self._latency() * self.random.choice([1, 10, 100]))
+        return Fate(late=self._latency() / 2, copies=copies)
+
+    def holds(self, sender, receiver, release):
+        return False
 
     def _latency(self):
         return self.random.expovariate(1 / self.latency)
-
-    def _maybe_duplicate(self, action, *arguments):
-        if self.random.random() < self._duplicates:
-            self.duplicated += 1
-            self.at(self._latency() * self.random.choice([1, 10, 100]), action, *arguments)
-
-    def _resume(self, process, reply=None):
-        if not process.running:
-            return
-        try:
-            try:
-                for each in reply if isinstance(reply, list) else [reply or {}]:
-                    accepted(each)
-            except HetepsError as error:
-                wanted = process.steps.throw(error)
-            else:
-                wanted = process.steps.send(reply)
-        except StopIteration:
-            process.running = False
-        except HetepsError as error:
-            process.running, process.error = False, process.error or error
-        else:
-            if isinstance(wanted, float):
-                self.at(wanted, self._resume, process)
-            else:
-                self.at(self._latency(), self._ask if isinstance(wanted, dict) else self._exchange, process, wanted)
-
-    def _ask(self, process, header):
-        def on_reply(reply):
-            if "waiting" in reply:
-                self.waits.add(reply["waiting"])
-                self.at(self._latency(), self._ask, process, header)
-            else:
-                self.at(self._latency(), self._resume, process, reply)
-
-        if process.running:
-            self._send(header, on_reply)
-            self._maybe_duplicate(self.tell, header)
-
-    def _exchange(self, worker, exchange):
-        if not worker.running:
-            return
-        is_push = exchange[0][1].header["op"] == "push"
-        if is_push and worker.cut_push and worker.cut_push[0] == worker.pushes:
-            reached = worker.cut_push[1]
-            for shard in reached:
-                self.deliver(*exchange[shard])
-            worker.undelivered = [part for shard, part in enumerate(exchange) if shard not in reached]
-            worker.kill()
-            self.on_death(worker)
-            return
-        replies = [None] * len(exchange)
-
-        def arrive(index):  # each shard sees the pushes in its own order
-            route, request = exchange[index]
-            replies[index] = self.deliver(route, request)
-            if is_push:
-                copies = [[buffer.copy() for buffer in buffers] for buffers in request[1:]]
-                self._maybe_duplicate(self.deliver, route, Request(request.header, *copies))
-            if None not in replies:
-                self._resume(worker, replies)
-
-        for index in range(len(exchange)):
-            self.at(self._latency(), arrive, index)

@@ -109,7 +109,7 @@ def test_a_replacement_completes_a_push_that_reached_only_some_shards(victim, re
     replacement = job.workers[-1]
     assert replacement is not dead
     assert replacement.position["rank"] == dead.position["rank"]
-    assert replacement.identity["incarnation"] != dead.identity["incarnation"]
+    assert replacement.session.incarnation != dead.session.incarnation
     assert all("replaced" in job.deliver(*part)["message"] for part in dead.undelivered)
     assert sum(worker.protocol.is_chief for worker in job.workers if worker is not dead) == 1
 
@@ -132,7 +132,7 @@ def test_a_worker_may_be_replaced_at_any_moment_while_it_still_runs(victim):
     for step in range(24):
         job = start(train(), seed=step)
         witness, old = job.workers[1], job.workers[NAMES.index(victim)]
-        new = job.worker(victim, train(), delay=0.02 + 0.012 * step)
+        new = job.worker(victim, train(), delay=0.02 + 0.008 * step)
         assert_exactly_once(job, witness)
         assert "replaced" in str(old.error)
         assert new.error is None
@@ -168,7 +168,7 @@ def test_stopping_leaves_all_shards_with_the_same_examples(seed):
     stopper = job.worker("a-0", one_epoch(stop_after=1))
     job.worker("b-0", one_epoch())
     job.worker("c-0", one_epoch(), cut_push=(1, (2,)))
-    job.on_death = lambda worker: job.tell({"op": "exited", "name": worker.name})
+    job.on_death = job.died
     assert job.run()["state"] == "finished"
     [(settled, counts)] = stopper.result
     assert settled["stopped"]
@@ -211,10 +211,12 @@ def test_all_start_from_the_chiefs_weights():
 
 def test_a_replaced_chiefs_duty_moves_on_and_its_late_weights_are_refused():
     def stall(worker):
-        steps = worker.declare(initial=1.0)
-        upload = steps.send((yield next(steps)))
-        yield 1.5
-        yield upload
+        def late(requests):
+            yield 1.5
+            return (yield from send(requests))
+
+        send, worker.protocol.routes.send = worker.protocol.routes.send, late
+        yield from worker.declare(initial=1.0)
 
     def script(worker):
         yield from worker.declare(initial=worker.position["rank"] + 1.0)
@@ -303,21 +305,18 @@ def test_members_join_in_any_order_and_get_the_same_ranks():
 
 def test_a_cluster_of_counts_takes_any_names():
     job = Job(Cluster.of(servers=1, workers=2))
-    job.server("rack")
+    job.server("rack", address="server-0")
     workers = [job.worker(name, lambda worker: worker.declare()) for name in ("laptop", None)]
     assert job.run()["state"] == "finished"
-    assert [worker.identity["name"] for worker in workers] == ["laptop", "worker-0"]
+    assert [worker.session.name for worker in workers] == ["laptop", "worker-0"]
 
 
 def test_a_wrong_or_taken_name_is_refused_and_the_job_goes_on():
     job = start(train())
-    typo, first = job.worker("a-00", train()), job.servers["s-1"]
-    twin = job.server("s-1", delay=0.05)
-    job.servers |= {"s-1": first, "twin": twin}
+    typo, twin = job.worker("a-00", train()), job.server("s-1", delay=0.05, address="twin")
     assert_exactly_once(job, job.workers[0])
     assert "Did you mean 'a-0'?" in str(typo.error)
     assert "already has a server 's-1'" in str(twin.error)
-    assert "no member" in job.tell({"op": "heartbeat", "name": "stranger", "incarnation": 1})["message"]
 
 
 def test_a_missing_member_is_named_and_then_fails_the_job():
@@ -329,14 +328,12 @@ def test_a_missing_member_is_named_and_then_fails_the_job():
     assert TIMEOUT < job.now < TIMEOUT + 1  # all have been told, so the job does not linger
 
 
-@pytest.mark.parametrize("victim", ["c-0", "s-1"])
-def test_a_silent_member_is_named_and_then_fails_the_job(victim):
+def test_a_silent_server_with_no_copy_is_named_and_then_fails_the_job():
     job = start(train())
-    job.at(0.08, job.servers.get(victim, job.workers[2]).kill)
+    job.at(0.15, job.servers["s-1"].kill)
     error = job.run()["error"]
-    assert error.startswith(victim) and "has not answered for 10 s" in error
-    assert any(wait.startswith(victim) for wait in job.waits)
-    assert str(job.workers[0].error) == error
+    assert "s-1" in error and "10 s" in error
+    assert all("s-1" in str(worker.error) for worker in job.workers)
 
 
 def test_a_script_that_raises_ends_the_job_at_once():
@@ -369,21 +366,22 @@ def test_a_worker_that_ends_while_it_waits_to_join_does_not_disturb_the_others()
 
 def test_the_job_ends_when_every_worker_has_gone_before_the_last_server_joins():
     job = Job(UNEQUAL)
+    for delay, name in enumerate(UNEQUAL.server_members):
+        job.server(name, 0.1 * delay)
     for name in NAMES:
-        job.tell({"op": "exited", "name": name})
-    assert job.start_servers().run()["state"] == "finished"
+        job.at(0.05, job.tell, {"op": "exited", "name": name})
+    assert job.run()["state"] == "finished"
     assert job.now < 1
 
 
 def test_a_late_request_does_not_change_the_final_report():
     job = start(train())
     status = job.run()
-    job.tell({"op": "orders", **job.servers["s-0"].identity, "statistics": {"bytes": 0}})
+    assert job.tell({"op": "orders", "token": job.members.nodes["s-0"].token, "statistics": {"bytes": 0}})
     assert job.status() == status
 
 
 def test_a_worker_that_comes_after_the_end_is_told_so():
     job = start(train(epochs=1))
-    late = job.worker(None, train(), delay=2.0)
     assert job.run()["state"] == "finished"
-    assert "already ended" in str(late.error)
+    assert job.tell({"op": "join", "role": "worker", "token": "late"})["error"] == "JobEnded"

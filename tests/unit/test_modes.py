@@ -45,8 +45,8 @@ def fit(rule, examples, epochs=2, known=True, stop_after=None):
         layout, protocol = Layout([Variable("w", INITIAL.shape, "float32", 4, rule)]), worker.protocol
         buffers = Buffers(layout, allocate(Buffers.size(layout)))
         buffers.weights[0][:] = INITIAL
-        opening = yield from protocol.declare(buffers, 96, {"mode": "sync"})
-        assert len(opening["shards"]) == SHARDS
+        yield from protocol.declare(buffers, 96, {"mode": "sync"})
+        assert len(protocol.routes.shards) == SHARDS
         for epoch in range(epochs):
             terms = {"examples": examples if known else None, "epoch": epoch, "epochs": None}
             current = yield from protocol.open_pass(terms, 0)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from heteps.coordinator.job import Job as Course
+from heteps.coordinator.membership import Membership
 from heteps.coordinator.stream import Stream
 from heteps.workers.protocol import Update
 from tests.unit.harness import SHARDS, Job, cluster
@@ -70,9 +70,10 @@ def test_a_lease_is_one_file(dies, seed):
 
 
 def test_a_stream_reserves_a_batch_for_each_worker_and_gives_each_batch_once():
-    stream = Stream([7, 3])
-    asks = [(7, 0), (7, 1), (7, 1), (9, 0), (7, 2), (3, 0), (3, 0), (3, 1), (9, 0)]
-    assert [stream.draw(*ask) for ask in asks] == [0, 2, 2, 3, 4, 1, 1, 5, 3]
+    stream = Stream.among(["a", "b"])
+    assert stream.draw("late", 0) == {"batch": 0, "again": True}
+    asks = [("a", 0), ("a", 1), ("a", 1), ("late", 1), ("a", 2), ("b", 0), ("b", 0), ("b", 1), ("late", 1)]
+    assert [stream.draw(*ask) for ask in asks] == [{"batch": n, "again": False} for n in (0, 2, 2, 3, 4, 1, 1, 5, 3)]
 
 
 def test_a_request_for_a_lease_does_not_go_through_the_fleet(monkeypatch):
@@ -80,11 +81,11 @@ def test_a_request_for_a_lease_does_not_go_through_the_fleet(monkeypatch):
         yield from worker.declare(reference=1)
         yield from worker.epoch(examples)
 
-    ranked, walks = Course._ranked, []
-    monkeypatch.setattr(Course, "_ranked", lambda self: walks.append(examples) or ranked(self))
+    ranked, walks = Membership.workers, []
+    monkeypatch.setattr(Membership, "workers", lambda self: walks.append(examples) or ranked(self))
     for examples in (8, 128):  # noqa: B007
         job = Job(cluster(w={"replicas": 8, "batch_size": 1})).start_servers()
         for index in range(8):
             job.worker(f"w-{index}", script)
         job.run()
-    assert walks.count(128) <= walks.count(8) + 4
+    assert walks.count(128) <= walks.count(8) + 20

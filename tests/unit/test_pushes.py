@@ -21,11 +21,11 @@ def test_a_push_of_weight_0_covers_its_examples_and_makes_no_step():
     shard = Shard(spec((SGD(momentum=0.9), 16), (AddDelta(), 16)))
     shard.handle(push(ONES, ONES))
     before = pull(shard, 16).tolist()
-    assert shard.handle(push(ONES, start=64, weight=0, sections=[1])) == {"clock": 64, "staleness": 0, "counted": 128}
-    assert shard.handle(push(start=128, weight=0, counted=0)) == {"clock": 64, "staleness": 0, "counted": 128}
+    for request in (push(ONES, start=64, weight=0, sections=[1]), push(start=128, weight=0, counted=0)):
+        assert shard.handle(request).items() >= {"clock": 64, "staleness": 0, "counted": 128}.items()
     assert pull(shard, 16).tolist() == before
     assert pull(shard, 16, section=1).tolist() == [2] * 16
-    assert shard.settle(0, [])["applied"] == [(0, 192)]
+    assert shard.settle(0)["applied"] == [(0, 192)]
 
 
 @pytest.mark.parametrize("lag", [0, 3])
@@ -48,7 +48,7 @@ def test_a_round_takes_its_workers_correction_once_and_averages_their_deltas():
 
 def test_two_optimizers_keep_their_own_weights_and_time():
     pieces = [[SGD().to_wire(), 64, optimizer] for optimizer in (0, 1)]
-    shard = Shard({**spec(), "iterations": [0, 0], "pieces": pieces})
+    shard = Shard({**spec((SGD(), 16), (SGD(), 16)), "iterations": [0, 0], "pieces": pieces})
     for sequence, (optimizer, clock) in enumerate([(0, 0), (1, 0), (0, 64), (0, 128), (1, 64)]):
         reply = shard.handle(push(ONES, optimizer=optimizer, sections=[optimizer], sequence=sequence, pulled_at=clock))
         assert (reply["clock"], reply["staleness"]) == (clock + 64, 0)

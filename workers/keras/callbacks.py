@@ -8,6 +8,7 @@ import keras
 
 from heteps import settings
 from heteps.workers.keras import support
+from heteps.workers.keras.writers import ChiefOnly
 
 _BATCH_HOOKS = {
     "on_train_batch_begin": "on_batch_begin",
@@ -37,23 +38,24 @@ class Callbacks:
     """Every worker runs them with the job's logs, except that only the chief runs those that write."""
 
     def __init__(
-        self, given: Sequence[Any], model: Any, is_chief: bool, beat: Callable[[], None], **params: Any
+        self, given: Sequence[Any], model: Any, is_chief: Callable[[], bool], beat: Callable[[], None], **params: Any
     ) -> None:
-        own = [callback for callback in given if is_chief or not support.is_writer(callback)]
+        own = [ChiefOnly(callback, is_chief) if support.is_writer(callback) else callback for callback in given]
+        pairs = list(zip(given, own, strict=True))
         self.listening = {
-            hook: [callback for callback in own if _overrides(callback, hook) or _overrides(callback, alias)]
+            hook: [run for callback, run in pairs if _overrides(callback, hook) or _overrides(callback, alias)]
             for hook, alias in _BATCH_HOOKS.items()
         }
         self.checkpoints = [
-            callback
-            for callback in own
+            run
+            for callback, run in pairs
             if isinstance(callback, keras.callbacks.ModelCheckpoint)
             and callback.save_freq != "epoch"
-            and callback not in self.listening["on_train_batch_end"]
+            and run not in self.listening["on_train_batch_end"]
         ]
         self._checkpointed = -1
-        draws = is_chief and params["verbose"] != 0 and not settings.text(settings.SUPERVISED)
-        self._bar = keras.callbacks.ProgbarLogger() if draws else None
+        draws = params["verbose"] != 0 and not settings.text(settings.SUPERVISED)
+        self._bar = ChiefOnly(keras.callbacks.ProgbarLogger(), is_chief) if draws else None
         extra = [_Pulse(beat), *([self._bar] if self._bar else [])]
         self.all = keras.callbacks.CallbackList([*own, *extra], add_history=True, model=model, **params)
         self._shown = 0.0
@@ -82,7 +84,7 @@ class Callbacks:
         return True
 
     def show(self, step: int, logs: dict[str, Any]) -> None:
-        if self._bar and step + 1 < (self._bar.target or step + 2):  # the last step comes with the job's logs
+        if self._bar and step + 1 < (self._bar.writer.target or step + 2):  # the last step comes with the job's logs
             self._bar.on_train_batch_end(step, logs)
 
 

@@ -62,7 +62,21 @@ def fit(
     if isinstance(validation_data, Files):
         raise Unsupported("distribute_files as validation_data", "Give it a Dataset of those files.")
 
-    def validate(hooks: Callbacks) -> dict[str, Any]:
+    def share_logs(found: dict[str, Any], validating: bool) -> dict[str, Any]:
+        """The chief validates. If it is lost meanwhile, the next one does."""
+        own: dict[str, Any] = {}
+
+        def find() -> dict[str, Any]:
+            own.update(validate() if validating and not own else {})
+            return found | own
+
+        shared = logs.for_callbacks(connection.run(connection.protocol.share_logs(find)))
+        if validating and not own:
+            hooks.all.on_test_begin()
+            hooks.all.on_test_end({name[4:]: value for name, value in shared.items() if name.startswith("val_")})
+        return shared
+
+    def validate() -> dict[str, Any]:
         val_x, val_y, val_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
         results = model.evaluate(
             val_x,
@@ -90,11 +104,11 @@ def fit(
         "first_epoch": numbers.start,
     }
     training = Training(strategy, connection, model, feed, same)
-    hooks = Callbacks(given, model, strategy.is_chief, beat, verbose=verbose, epochs=epochs, steps=feed.steps)
+    hooks = Callbacks(given, model, lambda: strategy.is_chief, beat, verbose=verbose, epochs=epochs, steps=feed.steps)
     model.stop_training, epoch_logs = False, None
     with ExitStack() as stack:
         for checkpoint in hooks.checkpoints:
-            stack.enter_context(private.saving_within(checkpoint, training.whole_state))
+            stack.enter_context(private.saving_within(checkpoint.writer, training.whole_state))
         hooks.all.on_train_begin()
         for epoch in numbers:
             model.reset_metrics()
@@ -106,12 +120,7 @@ def fit(
             if given:  # one of them may save the model
                 training.replica.fetch_slots()
             validating = validation_data is not None and epoch + 1 in validated
-            if validating and strategy.is_chief:
-                found |= validate(hooks)
-            epoch_logs = logs.for_callbacks(connection.run(connection.protocol.share({"logs": found}))["logs"])
-            if validating and not strategy.is_chief:
-                hooks.all.on_test_begin()
-                hooks.all.on_test_end({name[4:]: v for name, v in epoch_logs.items() if name.startswith("val_")})
+            epoch_logs = share_logs(found, validating)
             hooks.all.on_epoch_end(epoch, epoch_logs)
             training.synchronize()
             if model.stop_training:

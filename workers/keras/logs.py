@@ -19,6 +19,13 @@ def metric_state(model: Any) -> np.ndarray[Any, np.dtype[np.float64]]:
     return np.concatenate([np.zeros(0), *(np.ravel(variable.numpy()) for variable in model.metrics_variables)])
 
 
+def set_metric_state(model: Any, state: np.ndarray[Any, Any]) -> None:
+    for variable in model.metrics_variables:
+        size = int(np.prod(variable.shape))
+        variable.assign(state[:size].reshape(variable.shape).astype(variable.dtype))
+        state = state[size:]
+
+
 def merged(model: Any, start: np.ndarray[Any, Any], added: bytes | None, last: Mapping[str, Any]) -> dict[str, Any]:
     """Give the model's metrics the job's state, and return the epoch's logs.
 
@@ -26,11 +33,7 @@ def merged(model: Any, start: np.ndarray[Any, Any], added: bytes | None, last: M
     other names than the metrics have, but each one that is a metric's result becomes the job's.
     """
     own = plain(model.get_metrics_result())
-    state = start + np.frombuffer(added, "<f8") if added else start
-    for variable in model.metrics_variables:
-        size = int(np.prod(variable.shape))
-        variable.assign(state[:size].reshape(variable.shape).astype(variable.dtype))
-        state = state[size:]
+    set_metric_state(model, start + np.frombuffer(added, "<f8") if added else start)
     job, last = plain(model.get_metrics_result()), plain(last)
     if not last or last.keys() == job.keys():
         return job

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from heteps.errors import Unsupported
+from heteps.errors import NotFinite, Unsupported
 from heteps.message import Header
 from heteps.optimizers.plain import AddDelta
 from heteps.workers.connection import Connection
@@ -182,7 +182,7 @@ class Loop:
     def _push_deltas(self) -> None:
         if self._replica and self._pushed and any(delta.any() for _, delta in self._replica.mirror.deltas()):
             for index, delta in self._replica.mirror.deltas():
-                self._connection.stage(self._replica.buffers, index, delta)
+                self._protocol.stage(index, delta)
             self._run(self._protocol.push(Update(None, 0)))
             self._replica.mirror.load(self._replica.mirror.untrained)
 
@@ -192,12 +192,17 @@ class Loop:
             assert self._replica
             number = next(index for index, declared in enumerate(self._declared) if declared is group)
             positions, buffers = self._positions[number], self._replica.buffers
-            for index, gradient in zip(positions, arrays, strict=False):
-                self._connection.stage(buffers, index, np.asarray(gradient))
             corrections = self._replica.mirror.corrections(dict(zip(positions, arrays[len(positions) :], strict=True)))
             examples = 0 if number else self.examples  # counted once, however many optimizers a step has
             update = Update(float(rate), examples, 1, number, deltas=False, ahead=False, corrections=corrections)
-            self._run(self._protocol.push(update))
+            try:
+                for index, gradient in zip(positions, arrays, strict=False):
+                    self._protocol.stage(index, np.asarray(gradient))
+            except NotFinite as refusal:  # the script has moved on from its batch, so that step is skipped
+                self._connection.forgive(refusal, update.optimizer)
+                self._replica.mirror.load(self._replica.mirror.untrained)
+            else:
+                self._run(self._protocol.push(update))
             self._pushed = True
             return [np.int64(self._iterations(number)), *(buffers.weights[index].copy() for index in positions)]
 

@@ -191,6 +191,16 @@ def saving_within(checkpoint: Any, state: Callable[[], AbstractContextManager[No
         del checkpoint._save_model
 
 
+def note_best(checkpoint: Any, logs: Any) -> None:
+    """Have a ModelCheckpoint remember an epoch's result without saving, so that it never saves a worse one later."""
+    current = (logs or {}).get(checkpoint.monitor)
+    if checkpoint.save_best_only and isinstance(current, float):
+        if checkpoint.monitor_op is None:
+            checkpoint._set_monitor_op()
+        if checkpoint._is_improvement(current, checkpoint.best):
+            checkpoint.best = current
+
+
 def decays(optimizer: Any, variable: Any) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 

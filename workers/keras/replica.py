@@ -40,7 +40,7 @@ class Replica:
         raw = [int(private.raw_iterations(optimizer)) for optimizer in optimizers]
         updates = [count // accumulation(optimizer) for count, optimizer in zip(raw, optimizers, strict=True)]
         offer = {"iterations": updates or [0], "raw": raw}
-        opening = self._run(self._protocol.declare(self.buffers, reference, same, offer, self._stage_slots()))
+        opening = self._run(self._protocol.declare(self.buffers, reference, same, offer, self._stage_slots))
         self.iterations: list[int] = opening["offer"]["raw"]  # as declared
         self.differed = self.mirror.first_changed() is not None  # this worker did not have the chief's weights
         self.mirror.load()

@@ -58,7 +58,7 @@ def check_metrics_add_up(model: Any, batch: Any) -> None:
 def check_callbacks(callbacks: Sequence[Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.BackupAndRestore):
-            raise Unsupported("BackupAndRestore", "Use ModelCheckpoint, and resume with `initial_epoch`.")
+            raise Unsupported("BackupAndRestore", "Give the job --checkpoint-dir, and it resumes by itself.")
         if isinstance(callback, keras.callbacks.ProgbarLogger):
             raise Unsupported("a ProgbarLogger among the callbacks", "Use `verbose` in `fit`.")
         for setting in () if isinstance(callback, keras.callbacks.ModelCheckpoint) else ("save_freq", "update_freq"):

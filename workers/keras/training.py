@@ -107,7 +107,7 @@ class Training:
                 self._hooks(callbacks, "on_train_batch_begin", number, {})
             done += 1
             try:
-                self._train(batch, arrays, current.counted if not batch.round else batch.round[0])
+                self._train_with_retries(batch, arrays)
             except NotFinite:
                 self._hooks(callbacks, "on_train_batch_end", number, self._last)
                 if not self._model.stop_training:  # TerminateOnNaN ends training without an error
@@ -122,6 +122,18 @@ class Training:
                 callbacks.show(number, logs.for_callbacks(shown))
         if done % group:
             self._hooks(callbacks, "on_train_batch_end", number - done % group + group, self._last)
+
+    def _train_with_retries(self, batch: Batch, arrays: Arrays) -> None:
+        phase = self._phase
+        while True:
+            try:
+                return self._train(batch, arrays, batch.round[0] if batch.round else batch.of.counted)
+            except NotFinite as refusal:
+                if self._accumulation > 1:  # the batches before this one are spoilt too, and they are gone
+                    raise
+                self._connection.forgive(refusal)
+                logs.set_metric_state(self._model, self._metrics)
+                self._phase = phase
 
     def _train(self, batch: Batch, arrays: Arrays, counted: int) -> None:
         self._mirror.refresh()
@@ -140,7 +152,7 @@ class Training:
             update = update._replace(rate=outcome.rate, weight=self._accumulated, corrections=corrections)
             self._accumulated = 0
         for index, values in staged:
-            self._connection.stage(self._buffers, index, values)
+            self._protocol.stage(index, values)
         self._run(self._protocol.push(update, batch))
         self._metrics = outcome.metrics
 

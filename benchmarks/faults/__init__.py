@@ -1,0 +1,1 @@
+"""Real processes under real faults, judged by exact counts: what each fault costs, a partition, and a soak."""

@@ -1,0 +1,80 @@
+"""What each fault costs: `python -m benchmarks.faults [--megabytes N] [--repeats N]`."""
+
+import argparse
+import os
+import signal
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.faults import counting
+from benchmarks.faults.job import member, require_exact, run
+
+_EPOCHS = 16
+_COPIES, _SAVED = "--copies=2 --max-restarts=0", "--checkpoint-dir=saved --checkpoint-every=2"
+
+
+class Case(NamedTuple):
+    flags: str
+    victim: str | None
+    number: signal.Signals
+    mended: str  # the event that ends the wait
+
+
+CASES = {
+    "None": Case("", None, signal.SIGCONT, ""),
+    "None, with copies": Case(_COPIES, None, signal.SIGCONT, ""),
+    "None, with a checkpoint every 2 s": Case(_SAVED, None, signal.SIGCONT, ""),
+    "The chief is killed": Case("", "worker-0", signal.SIGKILL, "has died"),
+    "A worker gets SIGTERM": Case("", "worker-1", signal.SIGTERM, "handed its examples back"),
+    "A worker is paused": Case("", "worker-1", signal.SIGSTOP, "go to the others"),
+    "A server is drained": Case("", "server-1", signal.SIGTERM, "is drained"),
+    "The first server is drained": Case("", "server-0", signal.SIGTERM, "is drained"),
+    "A server is killed, with copies": Case(_COPIES, "server-1", signal.SIGKILL, "each with a copy"),
+    "The first server is killed, with copies": Case(_COPIES, "server-0", signal.SIGKILL, "each with a copy"),
+    "A server is paused, with copies": Case(_COPIES, "server-1", signal.SIGSTOP, "each with a copy"),
+    "The first server is paused, with copies": Case(_COPIES, "server-0", signal.SIGSTOP, "each with a copy"),
+    "A server is killed, with checkpoints": Case(_SAVED, "server-1", signal.SIGKILL, "is restored"),
+    "The first server is killed, with checkpoints": Case(_SAVED, "server-0", signal.SIGKILL, "is restored"),
+}
+
+
+def measure(case: Case, rows: int) -> tuple[float, float, int]:
+    """The longest time with no push anywhere, the time until the fault was mended, and the updates lost."""
+    with (
+        tempfile.TemporaryDirectory() as name,
+        run(Path(name), f"--servers=3 --workers=3 {case.flags}", _EPOCHS, rows) as job,
+    ):
+        job.training()
+        time.sleep(2.5)
+        before, start = job.training(), time.time()
+        if case.victim:
+            os.kill(member(before, case.victim)["pid"], case.number)
+            job.event(case.mended, before)
+        mended = time.time() - start
+        time.sleep(1 if case.victim else 5)
+        job.until(lambda: job.pushes()[-1] > start + mended, "a push")
+        stall = max(later - earlier for earlier, later in pairwise(job.pushes()) if later > start)
+        report, counts = job.finish()
+    if not report["lost_updates"]:
+        require_exact(counts, _EPOCHS)
+    return stall, mended, report["lost_updates"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=1.0, help="of weights")
+    parser.add_argument("--repeats", type=int, default=3, help="of each case, of which the median is shown")
+    options = parser.parse_args()
+    rows = max(counting.ROWS, round(options.megabytes * 2**20 / 4 / counting.EXAMPLES))
+    print("| Fault | Longest stall | Mended after | Updates lost |\n| --- | --- | --- | --- |")
+    for name, case in CASES.items():
+        stall, mended, lost = map(median, zip(*(measure(case, rows) for _ in range(options.repeats)), strict=True))
+        print(f"| {name} | {stall:.2f} s | {f'{mended:.1f} s' if case.victim else ''} | {lost:g} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

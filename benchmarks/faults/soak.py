@@ -1,0 +1,83 @@
+"""Random kills for a long time, after which the counts must be exact and memory flat.
+
+`python -m benchmarks.faults.soak [--minutes N]`. One server and one worker are never killed, so that there are
+processes in which a leak would add up.
+"""
+
+import argparse
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.faults import counting
+from benchmarks.faults.job import Job, member, require_exact, run
+from benchmarks.speed.errors import BenchmarkError
+from heteps.message import Header
+
+_FLAGS = "--servers=4 --workers=3 --copies=2 --max-restarts=10000 --checkpoint-dir=saved --checkpoint-every=5"
+_SPARED = ("server-3", "worker-2")
+_ROWS = 128  # a mebibyte of weights, so that one kept buffer for each fault would show
+_GROWTH = 1.10
+
+
+def _mended(job: Job) -> None:
+    def whole(status: Header) -> bool:
+        there = all(each["state"] == "joined" for each in (*status["servers"], *status["workers"]))
+        return there and status["copies"] == 2 and all(server["bytes"] for server in status["servers"])
+
+    job.status(whole, "all its members")
+    job.training()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    chance, seconds = random.Random(options.seed), 60 * options.minutes
+    epochs = int((seconds + 60) * 3 / counting.STEP_SECONDS * counting.BATCH / counting.EXAMPLES)  # enough to last
+    kills: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as folder, run(Path(folder), _FLAGS, epochs, _ROWS) as job:
+        status, end = job.training(), time.monotonic() + seconds
+        watched = {name: psutil.Process(member(status, name)["pid"]) for name in _SPARED}
+        watched["heteps run"] = psutil.Process(job.child.process.pid)
+        samples: dict[str, list[tuple[float, int, int]]] = {name: [] for name in watched}
+        victims = [m["name"] for m in (*status["servers"], *status["workers"]) if m["name"] not in _SPARED]
+        while time.monotonic() < end:
+            _mended(job)
+            time.sleep(chance.uniform(0, 3))
+            for name, process in watched.items():
+                samples[name].append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
+            victim, status = chance.choice(victims), job.status()
+            kills["coordinator" if victim == status["coordinator"] else victim.partition("-")[0]] += 1
+            os.kill(member(status, victim)["pid"], signal.SIGKILL)
+            job.event(f"{victim} has started again", status)
+        report, counts = job.finish(seconds + 300)
+    require_exact(counts, epochs)
+    print(f"Kills: {dict(kills)}. {epochs} epochs exact, {report['lost_updates']} updates lost.")
+    print(
+        "| Process | MiB, second quarter | MiB, last quarter | Threads | Open files |\n| --- | --- | --- | --- | --- |"
+    )
+    grown = []
+    for name, series in samples.items():
+        quarter = max(len(series) // 4, 1)
+        early, late = (
+            [*map(median, zip(*part, strict=True))] for part in (series[quarter:][:quarter], series[-quarter:])
+        )
+        print(
+            f"| {name} | {early[0]:.0f} | {late[0]:.0f} | {early[1]:g} to {late[1]:g} | {early[2]:g} to {late[2]:g} |"
+        )
+        grown += [name] * (late[0] > _GROWTH * early[0])
+    if grown:
+        raise BenchmarkError(f"The memory of {', '.join(grown)} has grown by more than {_GROWTH - 1:.0%}.")
+
+
+if __name__ == "__main__":
+    main()

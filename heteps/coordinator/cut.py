@@ -1,0 +1,44 @@
+"""One instant of the whole model: pushes are held, at a point where every shard has applied the same ones."""
+
+from collections.abc import Collection, Sequence
+
+from heteps.coordinator.job import Job
+from heteps.coordinator.orders import Task
+from heteps.coordinator.shards import to_owners
+from heteps.message import Header
+
+_PAUSE_SECONDS = 0.01
+
+
+def cut(job: Job, seconds: float) -> Task[Header | None]:
+    """Returns the state that all shards share, and leaves them held. Or gives up after so long, and lets them go.
+
+    A worker has one push in flight. If any shard has taken it, the others are allowed to as well.
+    """
+    deadline = job.now + seconds
+    allow: Header = {}
+    while True:
+        shards = yield from to_owners(job, {"op": "hold", "allow": allow})
+        if _agree(shards, workers := {worker.token for worker in job.membership.workers()}):
+            state: Header = shards[0]["state"]
+            return state
+        ledger = job.open_pass
+        if job.now > deadline or not workers or (ledger and ledger.orphans):  # a new lease must make them agree
+            yield from to_owners(job, {"op": "release"})
+            return None
+        before, allow = allow, {}
+        for shard in shards:
+            allow |= {key: max(mark, allow.get(key, mark)) for key, mark in shard["marks"].items()}
+        if allow == before:
+            yield _PAUSE_SECONDS
+
+
+def _agree(shards: Sequence[Header], workers: Collection[str | None]) -> bool:
+    """A lost worker's last push outside a pass has no lease, so nobody would ever complete it."""
+
+    def view(state: Header) -> object:
+        sets = [(applied["number"], applied["positions"]) for applied in state["applied"]]
+        return sets, {token: last for token, last in state["sequences"].items() if token in workers}
+
+    first = view(shards[0]["state"])
+    return all(not shard["in_round"] and view(shard["state"]) == first for shard in shards)

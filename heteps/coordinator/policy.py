@@ -1,0 +1,45 @@
+"""What the user has decided for a whole job. The first server is told, and every server learns it."""
+
+from typing import NamedTuple, Self
+
+from heteps.cluster import Cluster
+from heteps.deadlines import LEAST_SILENCE, Deadlines
+from heteps.errors import HetepsError
+from heteps.message import Header
+
+CHECKPOINT_SECONDS = 60.0
+VOTERS = 3  # the fewest servers of which a majority outlives any one
+
+
+class Policy(NamedTuple):
+    cluster: Cluster
+    deadlines: Deadlines
+    copies: int = 1
+    folder: str | None = None  # of the checkpoints
+    every: float = CHECKPOINT_SECONDS
+
+    def checked(self) -> Self:
+        if not LEAST_SILENCE <= self.deadlines.silence <= 1e6:
+            raise HetepsError(f"--silence must be from {LEAST_SILENCE:g} to 1,000,000 s, not {self.deadlines.silence}.")
+        if not 0 < self.every <= 1e9:
+            raise HetepsError(f"--checkpoint-every must be a number of seconds above 0, not {self.every}.")
+        if self.copies not in (1, 2):
+            raise HetepsError(f"--copies must be 1 or 2, not {self.copies}.")
+        if self.copies > 1 and (count := len(self.cluster.server_members)) < VOTERS:
+            raise HetepsError(
+                f"--copies 2 needs {VOTERS} servers or more, so that a majority outlives any one of them. "
+                f"The job has {count}."
+            )
+        return self
+
+    def to_wire(self) -> Header:
+        cluster = self.cluster.model_dump(mode="json", exclude_defaults=True)
+        return self._asdict() | {"cluster": cluster, "deadlines": list(self.deadlines)}
+
+    @classmethod
+    def from_wire(cls, wire: Header) -> Self:
+        parsed: Header = {
+            "cluster": Cluster.model_validate(wire["cluster"]),
+            "deadlines": Deadlines(*wire["deadlines"]),
+        }
+        return cls(**wire | parsed)

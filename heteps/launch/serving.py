@@ -1,0 +1,55 @@
+"""The course of `heteps server`: serve until the job ends or a signal comes, and leave in good order."""
+
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from heteps.errors import HetepsError
+from heteps.launch import report
+from heteps.links.threads import DaemonExecutor
+from heteps.servers.server import Server
+
+_POLL_SECONDS = 0.05
+
+
+def noting_signals() -> list[int]:
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda got, frame: signals.append(got))
+    return signals
+
+
+def serve(server: Server, signals: Sequence[int], to: Path | None, linger: float) -> int:
+    """Returns the exit code. A job that can wait for this server's restart fails only at Ctrl-C."""
+    try:
+        try:
+            ended = _until_ended(server, signals)
+            if not ended:
+                server.stop(fail=signals[0] == signal.SIGINT or not server.replaceable)
+        finally:
+            if to and (status := server.status()):
+                report.write(to, status)
+        deadline = time.monotonic() + linger
+        while server.coordinates and not signals and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+    finally:
+        server.stop()
+    return 0 if ended else 128 + signals[0]
+
+
+def _until_ended(server: Server, signals: Sequence[int]) -> bool:
+    draining = None
+    while not server.wait(_POLL_SECONDS):
+        if len(signals) > 1:
+            return False
+        if signals and draining is None:
+            draining = DaemonExecutor().submit(server.drain)
+        elif draining and draining.done():
+            try:
+                draining.result()
+            except HetepsError as error:
+                print(f"heteps: {error}", file=sys.stderr)
+                return False
+    return True

@@ -1,0 +1,73 @@
+"""A folder of checkpoints in memory, which every simulated server can open. It outlives their processes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from heteps.errors import HetepsError
+from heteps.message import Buffer, Header
+from heteps.servers.checkpoints import packing
+from heteps.testing.loop import Process
+
+
+class Disk:
+    """It has the methods of `checkpoints.Folder`, and one server at a time holds it."""
+
+    def __init__(self) -> None:
+        self.path = Path()
+        self.last: _Checkpoint | None = None
+        self.written = 0
+        self._holder: Process | None = None
+        self._journal: dict[str, bytes] = {}
+
+    def open(self, process: Process, path: Path) -> "Disk":
+        if self._holder and self._holder.alive:
+            raise HetepsError(f"{self._holder.name} still keeps its checkpoints in {path}.")
+        self._holder, self.path = process, path
+        return self
+
+    def close(self) -> None:
+        self._holder = None
+
+    def begin(self, variables: list[list[Any]], state: Header) -> "_Checkpoint":
+        self.written += 1
+        return _Checkpoint(self, f"checkpoint-{self.written}", packing.pack(state))
+
+    def latest(self) -> "_Checkpoint | None":
+        return self.last
+
+    def note(self, entries: Header, *, afresh: bool = False) -> None:
+        packed = {key: packing.pack({key: value}) for key, value in entries.items()}
+        if afresh:
+            self._journal.clear()
+        self._journal.update(packed)
+
+    def notes(self) -> Header:
+        return {key: packing.unpack(packed)[key] for key, packed in self._journal.items()}
+
+
+@dataclass
+class _Checkpoint:
+    """A draft, and once committed the saved checkpoint."""
+
+    disk: Disk
+    name: str
+    packed: bytes
+    rows: dict[int, bytearray] = field(default_factory=dict)
+
+    @property
+    def state(self) -> Header:
+        return packing.unpack(self.packed)
+
+    def write(self, row: int, offset: int, data: Buffer) -> None:
+        held = self.rows.setdefault(row, bytearray())
+        held += bytes(offset - len(held)) + data.tobytes()
+
+    def read(self, row: int, offset: int, into: Buffer) -> None:
+        into.data[:] = self.rows[row][offset : offset + into.size]
+
+    def commit(self) -> None:
+        self.disk.last = self
+
+    def discard(self) -> None:
+        """Nothing refers to a draft but its writer."""

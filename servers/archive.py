@@ -1,0 +1,96 @@
+"""The checkpoints of a job, at the server that coordinates it. It writes them in a task of its own."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from heteps.coordinator.plan import layout_of
+from heteps.effects import Bell, Listen, Steps
+from heteps.errors import HetepsError
+from heteps.links.line import Line
+from heteps.message import TRANSFER_BYTES, Header, Request, allocate
+from heteps.servers.checkpoints import Folder, Saved
+from heteps.servers.fetching import fetch
+
+_IDLE_SECONDS = 60.0
+
+
+class Archive:
+    """The tasks of a server share it without a lock. `own` replaces the job's path on this server."""
+
+    def __init__(self, line: Line, own: str | None, folder_at: Callable[[Path], Folder] = Folder) -> None:
+        self._line, self._own, self._folder_at = line, own, folder_at
+        self.folder: Folder | None = None
+        self.busy = False
+        self._problem = "This server does not coordinate the job."
+        self._saved: Saved | None = None
+        self._order: Header | None = None
+        self._bell = Bell()
+
+    def open(self, path: str) -> Folder:
+        try:
+            self.folder = self.folder or self._folder_at(Path(self._own or path))
+        except HetepsError as error:
+            self._problem = str(error)
+            raise
+        return self.folder
+
+    def close(self) -> None:
+        folder, self.folder, self._saved = self.folder, None, None
+        if folder:
+            folder.close()
+
+    def recall(self) -> Header:
+        """What the coordinator needs of the last good checkpoint, which stays open for the servers to fetch."""
+        self._saved = saved = self._opened().latest()
+        return {"name": saved.name} | {key: saved.state[key] for key in ("lineage", "model", "shard")} if saved else {}
+
+    def read(self, request: Request) -> Header:
+        header, saved = request.header, self._saved
+        if saved is None or (header["saved"], header["job"]) != (saved.name, self._line.job):
+            raise HetepsError(f"{header['saved']} is no longer open.")
+        saved.read(header["row"], header["offset"], request.into[0])
+        return {}
+
+    def save(self, order: Header) -> None:
+        self._order, self._saved = order, None  # an open checkpoint would keep its room on the disk
+        self._bell.ring()
+
+    def run(self) -> Steps[None]:
+        while True:
+            order, self._order = self._order, None
+            if order is None:
+                yield Listen(self._bell, _IDLE_SECONDS)
+                continue
+            problem, self.busy = None, True
+            try:
+                yield from self._write(order)
+            except HetepsError as error:
+                problem = str(error)
+            except OSError as error:
+                problem = f"{self._own or (self.folder and self.folder.path)}: {error.strerror}."
+            self.busy = False
+            with suppress(HetepsError):  # the job is over
+                yield from self._line.ask({"op": "saved", "snapshot": order["snapshot"], "error": problem})
+
+    def _write(self, order: Header) -> Steps[None]:
+        layout = layout_of(order)
+        draft, buffer = (
+            self._opened().begin(order["variables"], order["state"]),
+            allocate(min(layout.size, TRANSFER_BYTES)),
+        )
+        try:
+            for index, section in enumerate(layout.sections):
+                for row in range(1 + len(section.rule.slots)):
+                    for at in range(section.start, section.stop, TRANSFER_BYTES):
+                        part = buffer[: min(TRANSFER_BYTES, section.stop - at)]
+                        yield from fetch(self._line, order["sources"], index, row, at, part)
+                        draft.write(row, at, part)
+            draft.commit()
+        finally:
+            draft.discard()
+
+    def _opened(self) -> Folder:
+        if folder := self.folder:
+            return folder
+        raise HetepsError(self._problem)

@@ -1,0 +1,27 @@
+"""Reading a stretch of the model from the servers that have it."""
+
+from collections.abc import Sequence
+
+from heteps.effects import Send, Steps, passing
+from heteps.links.line import Line
+from heteps.message import TRANSFER_BYTES, Buffer, Header, Request, accepted
+
+_TRIES = 3
+_RETRY_SECONDS = 0.05
+
+
+def fetch(line: Line, sources: Sequence[Header], section: int, row: int, start: int, into: Buffer) -> Steps[None]:
+    """Fill `into` with one row of the layout from `start` on. A silent source is an error: it may be dead."""
+    for source in sources:
+        first, last = source["pieces"][section]
+        first, last = max(first, start), min(last, start + into.size)
+        for at in range(first, last, TRANSFER_BYTES):
+            header = {"op": "fetch", "job": line.job, **source["from"], "section": section, "row": row, "offset": at}
+            request = Request(header, into=[into[at - start : min(at + TRANSFER_BYTES, last) - start]])
+            for _ in range(_TRIES):
+                began = line.now()
+                (reply,) = yield Send([(line.dialable(source["address"]), request)], line.deadlines.bulk, bulk=True)
+                if not passing(reply) or line.now() - began >= line.deadlines.bulk:
+                    break
+                yield _RETRY_SECONDS
+            accepted(reply)

@@ -1,0 +1,128 @@
+"""A server as a member of the job: it joins, asks the coordinator for orders, and carries them out."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from heteps.deadlines import PARK_SECONDS
+from heteps.effects import Bell, Listen, Steps
+from heteps.errors import Fenced, HetepsError, JobEnded, LinkError
+from heteps.links.line import Line, Wait
+from heteps.message import Header
+from heteps.servers.archive import Archive
+from heteps.servers.fetching import fetch
+from heteps.servers.holdings import Holdings
+from heteps.servers.shard import Shard
+
+_RETRY_SECONDS = 0.1
+_IDLE_SECONDS = 60.0
+_FAREWELL_SECONDS = 3.0
+
+
+class Keeper:
+    """`origin` is what the server says of itself. `advertise` gives its address, from that of the coordinator."""
+
+    def __init__(self, line: Line, origin: Header, archive: Archive, advertise: Callable[[str], str]) -> None:
+        self._line, self._origin, self._archive, self._advertise = line, origin, archive, advertise
+        self.holdings = Holdings(line)
+        self.busy = False  # with a long order
+        self._incarnation = 0
+        self._bell = Bell()
+
+    def run(self) -> Steps[None]:
+        """Until the job has ended, or this server is drained. Raises the reason if the job has failed."""
+        wait = Wait(self._line)
+        while not (coordinator := self._line.coordinator or (yield from self._line.locate())):
+            wait.go_on(self._line.sought)
+            yield _RETRY_SECONDS
+        self._origin["address"] = self._advertise(coordinator)
+        with suppress(JobEnded):
+            while True:
+                joined = yield from self._line.join({"role": "server", **self._origin, "was": self._incarnation})
+                self._incarnation = joined["incarnation"]
+                with suppress(Fenced):
+                    yield from self._follow_orders()
+                    break
+                self.holdings.clear()  # the job has gone on without it
+        with suppress(HetepsError):
+            yield from self._line.ask(self._signed({"op": "leave"}), _FAREWELL_SECONDS)
+
+    def forward(self) -> Steps[None]:
+        """Keep the copy of this server's shard up to date."""
+        while True:
+            if (log := self.holdings.log) and log.entries:
+                yield from log.forward()
+            else:
+                yield Listen(self.holdings.bell, _IDLE_SECONDS)
+
+    def _follow_orders(self) -> Steps[None]:
+        """Each request for the next order carries the last one's result."""
+        number: list[int] = []
+        result: Header = {}
+        confirmed: list[Header] = []
+        wait = Wait(self._line)
+        while True:
+            done = {"done": number, "result": result} if confirmed else {}
+            order = yield from self._line.attempt(self._signed({"op": "orders", **done}))
+            if order is None:
+                wait.go_on(self._line.sought, error=LinkError)
+                yield _RETRY_SECONDS
+                continue
+            if order.get("op") == "end":
+                return
+            if "op" in order and order["number"] > number:  # an earlier one is of a coordinator that was replaced
+                number, confirmed = order["number"], []
+                result = yield from self._obey(order, confirmed)
+            if "op" in order and not (confirmed and order["number"] == number):
+                yield Listen(self._bell, PARK_SECONDS)
+            wait = Wait(self._line)
+
+    def _obey(self, order: Header, confirmed: list[Header]) -> Steps[Header]:
+        """The result counts once `confirmed` is not empty."""
+        holdings, result = self.holdings, {}
+
+        def confirm(reply: Header) -> None:
+            confirmed.append(reply)
+            self._bell.ring()
+
+        self.busy = True
+        try:
+            match order["op"]:
+                case "settle":
+                    holdings.fence(order["fence"])
+                    return holdings.settle(order["pass"], confirm)
+                case "build":
+                    yield from self._build(order)
+                case "open":
+                    holdings.open(order)
+                case "hold":
+                    result = holdings.hold(order["allow"])
+                case "release":
+                    holdings.release(order.get("snapshot"))
+                case "save":
+                    self._archive.save(order)
+                case "recall":
+                    result = self._archive.recall()
+        except HetepsError as error:
+            result = {"failed": str(error)}
+        except MemoryError:
+            result = {"failed": "It has run out of memory. Give it a lower `memory`, or add a server."}
+        finally:
+            self.busy = False
+        confirmed.append({})
+        return result
+
+    def _build(self, order: Header) -> Steps[None]:
+        self.holdings.stage(0, {})
+        if order.get("clear"):
+            self.holdings.clear()
+        shards = {}
+        for spec in order["shards"]:
+            shards[spec["shard"]] = shard = Shard(spec, order["state"])
+            for section, block in enumerate(shard.blocks()):
+                for row, values in enumerate(block.rows):
+                    yield from fetch(self._line, order["sources"], section, row, block.start, values)
+        self.holdings.stage(order.get("generation", 0), shards)
+
+    def _signed(self, header: Header) -> Header:
+        own = {"token": self._origin["token"], "incarnation": self._incarnation}
+        return header | own | {"statistics": self.holdings.statistics()}

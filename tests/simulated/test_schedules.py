@@ -1,0 +1,21 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulated.schedules import judge
+
+KINDS = {"drop", "duplicate", "delay"} | {
+    f"{kind} of a {role}" for kind in ("kill", "pause", "partition", "join", "drain") for role in ("server", "worker")
+}
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_each_example_is_applied_once_whatever_happens(first):
+    fired = Counter()
+    for seed in range(first, first + 50):
+        try:
+            fired += judge(seed)
+        except Exception as error:
+            error.add_note(f"The seed is {seed}.")
+            raise
+    assert fired.keys() == KINDS

@@ -1,0 +1,71 @@
+"""A worker's membership of the job: joining, being heard, coming back and leaving. No socket, thread or clock."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from heteps.effects import Steps
+from heteps.errors import HetepsError
+from heteps.links.line import Line
+from heteps.message import Header
+
+_FAREWELL_SECONDS = 3.0
+
+
+class Session:
+    """`origin` is what the worker says of its process. Its `token` stays the same through all its incarnations."""
+
+    def __init__(self, line: Line, origin: Header, links: Callable[[], Header] = dict) -> None:
+        self.line = line
+        self.token: str = origin["token"]
+        self.name = ""
+        self.incarnation = 0
+        self.is_chief = False
+        self.position: Header = {}
+        self.unreachable: str | None = None  # a server that does not answer this worker
+        self.pushed = False  # in this incarnation
+        # While `activity` grows, those who wait for this worker go on waiting. `pushes` are those of the whole job.
+        self.statistics: Header = {"activity": 0, "not_finite": 0, "pushes": 0, "logs": {}}
+        self._origin, self._links = origin, links
+
+    def join(self) -> Steps[None]:
+        """Wait for the job to start. A worker that joins again gets a new incarnation, and loses its lease."""
+        request = {"role": "worker", **self._origin, "was": self.incarnation, "pushed": self.pushed}
+        joined = yield from self.line.join(request | {"statistics": self._statistics()})
+        self.name, self.incarnation, self.is_chief = joined["name"], joined["incarnation"], joined["is_chief"]
+        self.position, self.pushed = self.position or joined["position"], False
+
+    def ask(self, header: Header) -> Steps[Header]:
+        return self.line.ask(self._signed(header))
+
+    def beat(self) -> Steps[None]:
+        """Until the job is over. It goes on through a slow step, which is therefore no death."""
+        with suppress(HetepsError):  # the script meets the same error at its next request
+            while True:
+                yield self.line.deadlines.beat
+                reply = yield from self.line.attempt(self._report({"op": "heartbeat"}))
+                if reply and reply.get("chief") == self.incarnation:
+                    self.is_chief = True
+
+    def leave(self) -> Steps[None]:
+        """The script has finished."""
+        return self._farewell({"op": "leave"})
+
+    def resign(self, why: str) -> Steps[None]:
+        """The others are to go on without this worker."""
+        return self._farewell({"op": "resign", "reason": why})
+
+    def fail(self, reason: str) -> Steps[None]:
+        return self._farewell({"op": "fail", "reason": reason})
+
+    def _farewell(self, header: Header) -> Steps[None]:
+        with suppress(HetepsError):
+            yield from self.line.ask(self._report(header), min(self.line.deadlines.timeout, _FAREWELL_SECONDS))
+
+    def _signed(self, header: Header) -> Header:
+        return {**header, "token": self.token, "incarnation": self.incarnation, "unreachable": self.unreachable}
+
+    def _report(self, header: Header) -> Header:
+        return self._signed(header) | {"statistics": self._statistics()}
+
+    def _statistics(self) -> Header:
+        return {**self.statistics, "links": self._links()}
