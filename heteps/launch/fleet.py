@@ -93,7 +93,7 @@ class Fleet:
     def ask(self, header: Header) -> Header | None:
         """The servers' processes are watched too, so their silence needs no error of its own."""
         with suppress(HetepsError):
-            if self._control and any(not server.ended and not server.paused for server in self.servers.values()):
+            if self._control:
                 return self._control.attempt(header)
         return None
 

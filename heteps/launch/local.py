@@ -99,6 +99,8 @@ class _Job:
             if final and final["state"] == "finished" and all(self._left_behind(worker, final) for worker in running):
                 return None
             self._refresh()
+            if not running and not failed and self._ended_elsewhere():
+                return None
             if running or self._has_guests() or self.status.get("checkpoints") != progress:
                 busy, progress = time.monotonic(), self.status.get("checkpoints")
             elif self.status.get("waiting_for") == "another worker to join" and (casualty := self._restarts.casualty):
@@ -133,6 +135,13 @@ class _Job:
             fleet.ask({"op": "exited", "name": worker.name})
         _until(lambda: fleet.last_status() or deaf(), _GRACE_SECONDS)
 
+    def _ended_elsewhere(self) -> bool:
+        """Whether the workers have finished under a coordinator that was started by hand, which writes us no report."""
+        fleet = self._fleet
+        if not all(server.ended for server in fleet.servers.values()) or self.status.get("waiting_for"):
+            return False
+        return not self._refresh() or self.status["state"] == "finished"
+
     def _left_behind(self, worker: Process, final: Header) -> bool:
         """Whether it is stopped, and the job has finished without it."""
         return worker.paused and any(w["name"] == worker.name and w["state"] == "lost" for w in final["workers"])
@@ -155,11 +164,13 @@ class _Job:
         own = self._policy.cluster.worker_members
         return any(w["state"] == "joined" and w["name"] not in own for w in self.status.get("workers", ()))
 
-    def _refresh(self) -> None:
+    def _refresh(self) -> bool:
+        """Returns whether the coordinator has answered."""
         known = self.status.get("epochs", [])[: self._display.epochs_shown]
         if reply := self._fleet.ask({"op": "status", "epochs_from": len(known)}):
             self.status = reply["status"] | {"epochs": known + reply["status"]["epochs"]}
             self._display.update(self.status)
+        return reply is not None
 
 
 def _until(done: Callable[[], object], seconds: float) -> bool:

@@ -159,7 +159,9 @@ def test_servers_join_and_are_drained_while_training(commands):
     with run(commands.folder, "--servers=2 --workers=2", EPOCHS, 64) as job:
         start = job.training()
         memory = member(start, "server-0")["memory"]
-        large = commands.heteps(*SERVER, f"--join={job.addresses[0]}", "--name=large", f"--memory={2 * memory}")
+        large = commands.heteps(
+            *SERVER, f"--join={job.addresses[0]}", "--name=large", "--linger=2", f"--memory={2 * memory}"
+        )
         sizes = [server["weight_bytes"] for server in job.event("now on server-0, server-1, large", start)["servers"]]
         assert [size / sum(sizes) for size in sizes] == pytest.approx([0.25, 0.25, 0.5], abs=0.01)
 
