@@ -10,7 +10,7 @@ from heteps.coordinator.plan import Plan, draw_up
 from heteps.coordinator.policy import Policy
 from heteps.coordinator.sizing import Sizing
 from heteps.coordinator.stream import Stream
-from heteps.errors import HetepsError, ProtocolError
+from heteps.errors import Fenced, HetepsError, ProtocolError
 from heteps.message import Header
 
 _MOST_EVENTS = 100
@@ -110,7 +110,9 @@ class Job:
     def finish(self, worker: Member, request: Header) -> Header:
         """The chief has done its duty for a call."""
         call = self.calls[request["number"]]
-        if call.result is None and call.cleared == worker.incarnation:
+        if call.result is None:
+            if call.cleared != worker.incarnation:  # it was cleared by an earlier coordinator
+                raise Fenced("This member must join again.")
             call.result = request["result"]
             self._keep_logs(call.result)
             self.changed()
