@@ -49,6 +49,10 @@ class Chair:
         near = [v for v in self._voters if v == self._token or now - self._heard.get(v, self._since) <= patience]
         return bool(self._voters) and 2 * len(near) <= len(self._voters) and self._job.ended is None
 
+    def answers(self, token: str | None) -> bool:
+        """While it hands over, its heir must still be able to find it."""
+        return self._job.heir in (None, token)
+
     def handle(self, header: Header, respond: Respond) -> None:
         if header["op"] == "follow":
             self._follow(header, respond)
@@ -79,7 +83,7 @@ class Chair:
 
     def _follow(self, header: Header, respond: Respond) -> None:
         token, (term, version) = header["token"], header["have"]
-        if self.frozen and token != self._job.heir:
+        if not self.answers(token):
             respond(ELSEWHERE)
             return
         self.coordinator.hear(header)

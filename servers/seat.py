@@ -63,7 +63,7 @@ class Seat:
         if header["op"] == "follow" and header["term"] > self._term:
             self._yield_to(header["term"])
         if header["op"] == "locate":
-            here, address = bool(self.chair and not self.chair.frozen), self._origin["address"]
+            here, address = bool(self.chair and self.chair.answers(header.get("token"))), self._origin["address"]
             pointer = None if self.chair else self._line.coordinator
             respond(
                 {"here": here, "term": self._term, "address": address, "coordinator": pointer, "token": self._token}

@@ -33,6 +33,7 @@ class Line:
     ) -> None:
         self.who, self.deadlines, self.now, self.say = who, deadlines, now, say
         self.job: str | None = None  # known from joining, and then no other job will do
+        self.token: str | None = None  # this member's, once it has joined
         self.coordinator: str | None = None
         self.verdict: JobFailed | JobEnded | None = None
         self.servers: dict[str, str] = {}  # the tokens of those that have answered a search, by address
@@ -47,7 +48,7 @@ class Line:
         """Wait for the job to start. Returns this member's place in it."""
         joined = yield from self.ask({"op": "join", **request})
         self.job, self.who, self._elects = joined["job"], joined["name"], joined["copies"] > 1
-        self.deadlines = self.deadlines._replace(silence=joined["silence"])
+        self.token, self.deadlines = request["token"], self.deadlines._replace(silence=joined["silence"])
         return joined
 
     def ask(self, header: Header, seconds: float | None = None) -> Steps[Header]:
@@ -92,7 +93,7 @@ class Line:
             seconds = self.deadlines.control / 2
             if self._elects and self.now() - since < self.deadlines.control:
                 addresses = [address for address in addresses if address != last]
-        request = Request({"op": "locate", "job": self.job})
+        request = Request({"op": "locate", "job": self.job, "token": self.token})
         for _ in range(2):
             replies = yield Send([(address, request) for address in addresses], seconds)
             heard = [(address, reply) for address, reply in zip(addresses, replies, strict=True) if not passing(reply)]
