@@ -75,6 +75,8 @@ class Steward:
             return self._clear(chief)
         if not (duty and duty.duty == "weights") and not self._writing and (chore := self._chore()):
             return chore
+        if job.heir:  # whatever is left is for the heir to do
+            return None
         if not ledger and not duty and job.open_next():
             return _nothing()
         idle = not (ledger or self._writing or self._members.workers() or job.workers_may_come)
