@@ -43,7 +43,10 @@ class Archive:
     def recall(self) -> Header:
         """What the coordinator needs of the last good checkpoint, which stays open for the servers to fetch."""
         self._saved = saved = self._opened().latest()
-        return {"name": saved.name} | {key: saved.state[key] for key in ("lineage", "model", "shard")} if saved else {}
+        if not saved:
+            return {}
+        own = {"name": saved.name, "calls": len(saved.state["calls"])}
+        return own | {key: saved.state[key] for key in ("lineage", "model", "shard")}
 
     def read(self, request: Request) -> Header:
         header, saved = request.header, self._saved

@@ -61,6 +61,10 @@ class Job:
     def open_duty(self) -> Call | None:
         return self.calls[-1] if self.calls and self.calls[-1].result is None else None
 
+    def rewritten(self, since: int) -> bool:
+        """Whether a script has set the weights in this call or a later one."""
+        return any(call.duty == "weights" and (call.result or {}).get("changed") for call in self.calls[since:])
+
     @property
     def declaring(self) -> bool:
         """Whether the servers do not have the model's first weights yet."""

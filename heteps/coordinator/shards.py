@@ -136,6 +136,8 @@ def _recall(job: Job, trouble: str) -> Task[Header]:
     saved: Header = (yield {home.name: {"op": "recall"}})[home.name]
     if (saved.get("lineage"), saved.get("model")) != (job.lineage, job.model):
         raise HetepsError(f"{trouble}, and {job.policy.folder} has no checkpoint of this model yet. Run the job again.")
+    if job.rewritten(saved["calls"]):
+        raise HetepsError(f"{trouble}, and the script has set the weights since {saved['name']}. Run the job again.")
     pieces = [[section.start, section.stop] for section in layout_of(job.terms).sections]
     return saved | {"source": {"address": address_of(job, home), "pieces": pieces, "from": {"saved": saved["name"]}}}
 

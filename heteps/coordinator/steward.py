@@ -25,6 +25,7 @@ class Steward:
         self._since, self._not_before = job.now, 0.0
         self._due = job.now + job.policy.every
         self._saved_model = job.model if job.checkpoints["resumed_from"] else -1
+        self._saved_calls = len(job.calls) if job.checkpoints["resumed_from"] else 0
         self._attempts = 0  # at checkpoints
         self._concluded = 0  # the last attempt that is over, for better or worse
         self._writing: int | None = None
@@ -98,7 +99,8 @@ class Steward:
         if job.now < self._not_before or job.model < 0:
             return None
         asked = self._concluded < max(self._requests.values(), default=0)
-        if job.policy.folder is not None and (asked or self._saved_model != job.model):
+        urgent = asked or self._saved_model != job.model
+        if job.policy.folder is not None and (urgent or job.rewritten(self._saved_calls)):
             return self._checkpoint(last=asked)
         if list(job.plan.basis) != [server.incarnation for server in basis_of(members)]:
             return self._reshape()
@@ -196,6 +198,7 @@ class Steward:
                 self._record({"error": "The shards do not agree, since a worker was lost in the middle of a push."})
             return
         self._failures, self._due, self._saved_model = 0, job.now + job.policy.every, job.model
+        self._saved_calls = len(job.calls)
         if (mark := (state["pushes"], len(job.calls))) == self._saved:
             self._concluded = self._attempts
             yield from shards.to_owners(job, {"op": "release"})
