@@ -213,6 +213,8 @@ class Job:
             )
         elif problem:  # a latecomer, which must not bring the job down
             worker.state = "left"
+            if not self.membership.workers() and not self.membership.chief_done:
+                self.deserted = self.now
             self.note(f"{worker.name} was turned away: its script differs.")
             raise HetepsError(problem)
 
