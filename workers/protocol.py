@@ -67,6 +67,7 @@ class Protocol:
 
     @property
     def is_chief(self) -> bool:
+        self.session.declined = not self.session.is_chief
         return self.session.is_chief
 
     def call(self, kind: str, terms: Header, offer: Header, duty: Duty | None = None) -> Steps[Header]:
@@ -76,6 +77,7 @@ class Protocol:
         while True:
             reply = yield from self._ask(request | {"duty": duty and duty.of})
             self.session.is_chief, self._replaying = reply["is_chief"], reply["past"]
+            self.session.declined = False
             if reply["result"] is not None or duty is None:
                 return reply
             with suppress(Fenced):

@@ -20,6 +20,7 @@ class Session:
         self.name = ""
         self.incarnation = 0
         self.is_chief = False
+        self.declined = False  # the script has last found that it is not the chief, after its last call
         self.position: Header = {}
         self.unreachable: str | None = None  # a server that does not answer this worker
         self.pushed = False  # in this incarnation
@@ -48,7 +49,7 @@ class Session:
 
     def leave(self) -> Steps[None]:
         """The script has finished."""
-        return self._farewell({"op": "leave"})
+        return self._farewell({"op": "leave", "declined": self.declined})
 
     def resign(self, why: str) -> Steps[None]:
         """The others are to go on without this worker."""

@@ -50,11 +50,14 @@ class Attendance:
         if not (server and server.live and self._fresh(server)):
             member.seen = self._job.now
 
-    def leave(self, member: Member) -> None:
+    def leave(self, member: Member, *, declined: bool = False) -> None:
+        """`declined` says that its script has passed over what a chief does, before this worker became one."""
         job, members = self._job, self._members
-        if member.live and member.token == members.chief:
+        if was_chief := member.live and member.token == members.chief:
             members.chief_done = not job.calls or job.calls[-1].heard_by == member.token
         member.state = "left"
+        if was_chief and declined and not members.chief_done and members.appoint() is None:
+            job.deserted = job.now
         job.changed()
 
     def lose(self, worker: Member, why: str) -> None:

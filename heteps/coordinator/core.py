@@ -217,7 +217,7 @@ class Coordinator:
         if request["op"] == "resign" and self.job.ended is None:
             self._attendance.lose(member, f"{request['reason']}, and has handed its examples back")
         elif request["op"] == "leave":
-            self._attendance.leave(member)
+            self._attendance.leave(member, declined=bool(request.get("declined")))
         return {}
 
     def _join(self, request: Header, again: bool) -> Header | None:
