@@ -21,6 +21,9 @@ def cut(job: Job, seconds: float) -> Task[Header | None]:
         shards = yield from to_owners(job, {"op": "hold", "allow": allow})
         if _agree(shards, workers := {worker.token for worker in job.membership.workers()}):
             state: Header = shards[0]["state"]
+            for shard in shards:  # a lost worker may return and resend its last push, which no byte may take twice
+                for key, last in shard["state"]["sequences"].items():
+                    state["sequences"][key] = max(last, state["sequences"].get(key, last))
             return state
         ledger = job.open_pass
         if job.now > deadline or not workers or (ledger and ledger.orphans):  # a new lease must make them agree
