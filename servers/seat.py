@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from heteps.coordinator import record
+from heteps.coordinator import forms, record
 from heteps.coordinator.job import Job
 from heteps.coordinator.policy import Policy
 from heteps.effects import Respond, Send, Steps
@@ -56,6 +56,7 @@ class Seat:
 
     def handle(self, request: Request, respond: Respond) -> None:
         header = request.header
+        forms.check(header)
         self._check_job(header.get("job"))
         if header["op"] == "vote":
             respond({"granted": self._vote(header)})

@@ -384,4 +384,5 @@ def test_a_late_request_does_not_change_the_final_report():
 def test_a_worker_that_comes_after_the_end_is_told_so():
     job = start(train(epochs=1))
     assert job.run()["state"] == "finished"
-    assert job.tell({"op": "join", "role": "worker", "token": "late"})["error"] == "JobEnded"
+    late = {"op": "join", "role": "worker", "name": None, "job": None}
+    assert job.tell(late | {"token": "late", "was": 0, "pid": 9, "host": "h"})["error"] == "JobEnded"
