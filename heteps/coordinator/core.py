@@ -184,7 +184,7 @@ class Coordinator:
             raise Fenced("This member must join again.")
         match operation:
             case "orders":
-                if "done" in request:
+                if "done" in request and "result" in request:
                     self._steward.orders.report(member.name, request["done"], request["result"], job.now)
                 return self._steward.orders.pending.get(member.name)
             case "call":

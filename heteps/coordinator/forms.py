@@ -1,5 +1,6 @@
 """The form of what a coordinator or a voter may be asked. A header is checked here before anything acts on it."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, StrictBool, StrictStr, TypeAdapter, ValidationError
@@ -60,11 +61,19 @@ _REQUIRED: dict[str, Header] = {
     "exited": {"name": StrictStr},
     "save": {"key": StrictStr},
     "saved": {"snapshot": _COUNT, "error": StrictStr | None},
-    "orders": _MEMBER,
-    **{operation: {"reason": StrictStr} for operation in ("abort", "fail", "resign")},
+    "abort": {"reason": StrictStr},
+    **dict.fromkeys(("orders", "heartbeat", "routes", "leave"), _MEMBER),
+    **{operation: {"token": StrictStr, "reason": StrictStr} for operation in ("fail", "resign")},
     "": {},
 }
-_FORMS = {name: TypeAdapter(_form(keys, statistics=_STATISTICS, done=_PAIR)) for name, keys in _REQUIRED.items()}
+_OPTIONAL = {"statistics": _STATISTICS, "done": _PAIR, "result": _MAP, "unreachable": StrictStr | None}
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    """Built at first use: all of them at once would slow every start."""
+    required = _REQUIRED[name]
+    return TypeAdapter(_form(required, **{key: kind for key, kind in _OPTIONAL.items() if key not in required}))
 
 
 def check(header: Header) -> None:
@@ -74,7 +83,7 @@ def check(header: Header) -> None:
     elif operation == "call":
         name = f"call {header['kind']}" if header.get("kind") in ("declare", "pass") else "call share"
     try:
-        _FORMS.get(name, _FORMS[""]).validate_python(header)
+        _adapter(name if name in _REQUIRED else "").validate_python(header)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         where = ".".join(map(str, problem["loc"]))

@@ -169,7 +169,7 @@ class Job:
         """A worker may have come, gone or moved on."""
         self._batches, takers = None, self.takers(ledger)
         self.changes += ledger.keep_only({taker.incarnation for taker in takers})
-        if not takers and not self.workers_may_come:
+        if not takers and self.membership.workers():  # all have gone on in the script
             ledger.abandon()
 
     def open_next(self) -> bool:

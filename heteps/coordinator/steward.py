@@ -62,7 +62,7 @@ class Steward:
 
     def _next(self) -> Task[None] | None:
         job, ledger, duty = self._job, self._job.open_pass, self._job.open_duty
-        if not self._members.with_token(job.home):
+        if job.heir or not self._members.with_token(job.home):
             return None
         if self._unsure:
             return self._recover()
@@ -76,23 +76,27 @@ class Steward:
             return self._clear(chief)
         if not (duty and duty.duty == "weights") and not self._writing and (chore := self._chore()):
             return chore
-        if job.heir:  # whatever is left is for the heir to do
-            return None
         if not ledger and not duty and job.open_next():
             return _nothing()
-        idle = not (ledger or self._writing or self._members.workers() or job.workers_may_come)
-        if idle and self.save("the end") is not None:
-            job.end()
-        return None
+        idle = not (self._writing or self._members.workers() or job.workers_may_come)
+        return self._end() if idle and self.save(f"the end, after {self._members.incarnations}") is not None else None
+
+    def _end(self) -> Task[None]:
+        """An epoch that the workers have left is closed only now, so that the last checkpoint has it open."""
+        job = self._job
+        if ledger := job.open_pass:
+            reports = yield from shards.settle(job)
+            if self._members.workers():  # one has come meanwhile
+                return
+            ledger.abandon()
+            ledger.settle(reports, job.now, takers=False)
+        job.end()
 
     def _chore(self) -> Task[None] | None:
         job, members = self._job, self._members
         draining = [server for server in members.servers() if server.state == "draining"]
-        if any(server.token == job.home for server in draining):
-            job.heir = max(basis_of(members), key=lambda server: server.seen).token if basis_of(members) else None
-            if job.heir:
-                job.changed()
-                return None
+        if any(server.token == job.home for server in draining) and basis_of(members):
+            return self._hand_over(max(basis_of(members), key=lambda server: server.seen))
         empty = [server for server in draining if server.name not in job.plan.held() and server.token != job.home]
         if empty and self._found_by_all():
             return self._dismiss(empty)
@@ -143,7 +147,7 @@ class Steward:
         job, whole, orphans = self._job, ledger.drained, ledger.take_orphans()
         reports = yield from shards.settle(job)
         if whole:
-            ledger.settle(reports, job.now, takers=bool(job.takers(ledger)) or job.workers_may_come)
+            ledger.settle(reports, job.now, takers=bool(job.takers(ledger)) or not self._members.workers())
         else:
             ledger.refill(reports, orphans)
 
@@ -152,6 +156,12 @@ class Steward:
         call, incarnation = self._job.calls[-1], chief.incarnation
         yield from shards.settle(self._job)
         call.cleared = incarnation
+
+    def _hand_over(self, heir: Member) -> Task[None]:
+        """It cannot be taken back, since the heir may have taken over unheard. So the heir must answer first."""
+        yield {heir.name: {"op": "report"}}
+        if heir.state == "joined":
+            self._job.heir = heir.token
 
     def _dismiss(self, servers: list[Member]) -> Task[None]:
         for server in servers:

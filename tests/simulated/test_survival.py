@@ -177,3 +177,8 @@ def test_sync_mode_covers_every_example_after_a_death(fault):
     result = count(job(fault, copies=2), "sync", examples=EXAMPLES, epochs=1)
     assert set(result.report["epochs"][0]["examples_by_shard"]) == {EXAMPLES}
     assert (result.weights["counts"] > 0).all() and (result.weights["counts"].round() == 1).mean() > 0.98
+
+
+def test_a_handover_survives_a_lost_message():
+    lost = Fault("drop", "s-0", peer=["s-1", "s-2"], op="follow", at=1, seconds=0.5)
+    assert exact(job(Fault("drain", "s-0", at=1), lost))[0]["coordinator"] != "s-0"
