@@ -122,6 +122,11 @@ class Cluster(_Entry, frozen=True):
             workers={"worker": WorkerGroup(replicas=workers)},
         )
 
+    @classmethod
+    def from_yaml(cls, text: str) -> "Cluster":
+        """Of what `to_yaml` has written."""
+        return cls.model_validate(yaml.load(text.encode(), _Loader))
+
     def to_yaml(self) -> str:
         content = self.model_dump(exclude_defaults=True)
         for group in content["servers"].values():

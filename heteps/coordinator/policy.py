@@ -33,13 +33,12 @@ class Policy(NamedTuple):
         return self
 
     def to_wire(self) -> Header:
-        cluster = self.cluster.model_dump(mode="json", exclude_defaults=True)
-        return self._asdict() | {"cluster": cluster, "deadlines": list(self.deadlines)}
+        return self._asdict() | {"cluster": self.cluster.to_yaml(), "deadlines": list(self.deadlines)}
 
     @classmethod
     def from_wire(cls, wire: Header) -> Self:
         parsed: Header = {
-            "cluster": Cluster.model_validate(wire["cluster"]),
+            "cluster": Cluster.from_yaml(wire["cluster"]),
             "deadlines": Deadlines(*wire["deadlines"]),
         }
         return cls(**wire | parsed)

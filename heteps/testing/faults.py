@@ -18,6 +18,11 @@ _SETTINGS = {
     "join": ("member", "at"),
     "drain": ("member", "at"),
 }
+_OPERATIONS = (
+    *("push", "pull", "assign", "copy", "fetch"),  # of shards
+    *("locate", "join", "heartbeat", "routes", "call", "finish", "lease", "leave", "resign", "fail"),  # of members
+    *("orders", "follow", "vote", "drain", "save"),  # of servers
+)
 _NEEDED = {"delay": "by"} | dict.fromkeys(("partition", "pause", "kill", "join", "drain"), "member")
 
 
@@ -67,6 +72,9 @@ class Fault:
                 object.__setattr__(self, key, tuple(names))
             elif not isinstance(names, str | None):
                 raise HetepsError(f"`{key}` of {what} must be a name or a list of names, not {names!r}.")
+        for operation in names(self.op):
+            if operation not in _OPERATIONS:
+                raise HetepsError(f"No message has the operation {operation!r}. {suggestion(operation, _OPERATIONS)}")
         number(f"`at` of {what}", self.at)
         number(f"`chance` of {what}", self.chance, positive=True, most=1)
         for key in ("seconds", "by"):

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 import signal
 from pathlib import Path
 
@@ -36,6 +37,17 @@ def test_fit(tmp_path, monkeypatch):
     with open("log.csv") as file:
         assert [int(row["epoch"]) for row in csv.DictReader(file)] == list(range(EPOCHS))
     np.testing.assert_allclose(keras.saving.load_model("best.keras", compile=False).get_weights()[0], EPOCHS, atol=1e-3)
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
+    """Users have such checkpoints. If the calls that `fit` makes have changed, migrate them: keep the stored one."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).with_name("stored"), "saved")
+    for disaster in ("chief killed", "job killed"):
+        Path(disaster).touch()
+    heteps("run", "--checkpoint-dir=saved", "--report=report.json", SCRIPT, "fit")
+    np.testing.assert_allclose(json.loads(Path("result.json").read_text())["counts"], EPOCHS, atol=1e-3)
+    assert EXAMPLES < json.loads(Path("report.json").read_text())["workers"][0]["examples"] < 2 * EXAMPLES
 
 
 def test_a_custom_loop(tmp_path, monkeypatch):

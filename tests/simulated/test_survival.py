@@ -182,3 +182,18 @@ def test_sync_mode_covers_every_example_after_a_death(fault):
 def test_a_handover_survives_a_lost_message():
     lost = Fault("drop", "s-0", peer=["s-1", "s-2"], op="follow", at=1, seconds=0.5)
     assert exact(job(Fault("drain", "s-0", at=1), lost))[0]["coordinator"] != "s-0"
+
+
+def test_a_new_coordinator_has_the_cluster_files_settings():
+    shape = {
+        "servers": {"s": {"replicas": 3, "bandwidth": "1Gbit", "memory": "2Gi", "cpu": "500m"}},
+        "workers": {"w": {"replicas": 2, "batch_size": 8, "env": {"A": "1"}}, "spare": {"replicas": 0, "speed": 2}},
+    }
+    report, _ = exact(job(Fault("kill", "s-0", at=AT), shape=shape, copies=2))
+    assert [(server["bandwidth"], server["memory"]) for server in report["servers"][1:]] == [(1e9, 2 << 30)] * 2
+    assert [worker["batch_size"] for worker in report["workers"]] == [8, 8]
+
+
+def test_a_misspelt_operation_is_refused():
+    with pytest.raises(HetepsError, match="Did you mean 'push'"):
+        Fault("drop", op="psuh")
