@@ -3,6 +3,7 @@
 With copies, safe means that a majority of the voters has it. With checkpoints alone, that it is in the journal.
 """
 
+import math
 from collections import deque
 from contextlib import suppress
 from typing import cast
@@ -32,6 +33,7 @@ class Chair:
         self._acknowledged: dict[str, int] = {}
         self._heard: dict[str, float] = {}
         self._journalled = False
+        self._end_at = math.inf  # the version that has the job's end
         register.begin(term)
         self._voters_at = register.version + 1  # they may change again once this version is safe
         self._open_folder()
@@ -67,7 +69,8 @@ class Chair:
             if now - self._tried > _REOPEN_SECONDS:
                 self._open_folder()
             self._deliver(self.coordinator.tick(now))
-        self._answer_followers([respond for respond, (_, at) in self._followers.items() if now - at >= PARK_SECONDS])
+        park = min(PARK_SECONDS, self._job.policy.deadlines.control / 5)  # well short of an election's patience
+        self._answer_followers([respond for respond, (_, at) in self._followers.items() if now - at >= park])
 
     def dismiss(self) -> None:
         waiting = [*cast(list[Respond], self.coordinator.dismiss()), *(respond for _, respond, _ in self._held)]
@@ -96,6 +99,8 @@ class Chair:
     def _deliver(self, replies: Replies) -> None:
         if news := self._recorder.news():
             self._write(news | {"term": self._register.term})
+        if self._job.ended is not None:
+            self._end_at = min(self._end_at, self._register.version)
         self._steer()
         self._held.extend((self._register.version, cast(Respond, respond), reply) for respond, reply in replies)
         safe = self._safe()
@@ -116,7 +121,11 @@ class Chair:
     def _safe(self) -> int:
         own = self._register.version
         versions = sorted(own if v == self._token else self._acknowledged.get(v, 0) for v in self._voters)
-        return versions[(len(versions) - 1) // 2] if versions else own
+        safe = versions[(len(versions) - 1) // 2] if versions else own
+        # Once the end is safe, the voters leave. One that is lost at that moment is not replaced.
+        job = self._job
+        late = job.ended is not None and job.now - job.ended > job.policy.deadlines.bulk
+        return own if safe >= self._end_at or late else safe
 
     def _steer(self) -> None:
         """The voters follow the live servers, one at a time, so that any two majorities meet."""

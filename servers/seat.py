@@ -30,6 +30,7 @@ class Seat:
         self.chair: Chair | None = None
         self.last_status: Header | None = None  # from when it last had the chair
         self._register = Register()
+        self._changed = self._register.stamp, line.now()  # and when that was first seen
         self._term = 0
         self._voted: str | None = None
         self._heard = line.now()
@@ -78,6 +79,8 @@ class Seat:
         """For as long as the server runs. The keeper's task has the deadline for a coordinator that is gone."""
         wait = Wait(self._line)
         while True:
+            if self._register.stamp != self._changed[0]:
+                self._changed = self._register.stamp, self._line.now()
             if not self.chair:
                 with suppress(HetepsError):  # the keeper meets the same error
                     if (yield from self._follow()):
@@ -123,8 +126,10 @@ class Seat:
                 yield from self._stand(heir=True)
             return True
         course, voters = self._register.entries.get("course"), self._register.entries.get("voters", ())
-        if course and course["ended"] is not None:  # its server has gone, with nothing left to do
-            self._line.verdict = JobFailed(course["failure"]) if course["failure"] else JobEnded("The job has ended.")
+        if course and course["ended"] is not None:  # nothing is left for another coordinator to do
+            if self._line.now() - self._heard > self._line.deadlines.silence:
+                failure = course["failure"]
+                self._line.verdict = JobFailed(failure) if failure else JobEnded("The job has ended.")
         elif self._token in voters and self._leaderless:
             yield _STAGGER_SECONDS * voters.index(self._token)
             if self._leaderless:
@@ -144,7 +149,8 @@ class Seat:
             return
         self._term, self._voted = term, self._token
         if (yield from self._canvass({"term": term, "trial": False, "heir": heir})) and term == self._term:
-            self._preside(record.job_from(self._register.entries), term)
+            age = self._line.now() - self._changed[1] if self._register.stamp == self._changed[0] else 0.0
+            self._preside(record.job_from(self._register.entries, age), term)
 
     def _canvass(self, ballot: Header) -> Steps[bool]:
         entries, line = self._register.entries, self._line

@@ -55,7 +55,9 @@ class Recorder:
         return entries
 
 
-def job_from(entries: Header) -> Job:
+def job_from(entries: Header, age: float = 0.0) -> Job:
+    """`age` is the seconds since the record last changed."""
+
     def kind(word: str) -> dict[str, Header]:
         return {key.partition(" ")[2]: value for key, value in entries.items() if key.startswith(f"{word} ")}
 
@@ -67,6 +69,7 @@ def job_from(entries: Header) -> Job:
     members = job.membership
     for holder, keys in ((job, _OF_JOB), (members, _OF_MEMBERSHIP)):
         vars(holder).update({key: course[key] for key in keys})
+    job.now += age
     members.started, members.expected = True, dict.fromkeys(entries["expected"], job.now)
     for wire in sorted(kind("member").values(), key=lambda wire: wire["name"]):
         members.add(Member(**wire, seen=job.now))

@@ -41,7 +41,7 @@ class Line:
         self.announced: list[str] = []  # what the job's servers call themselves, as last heard
         self._aliases: dict[str, str] = {}  # what a server calls itself, and how this member has reached it
         self._first_host: str | None = None
-        self._lost = "", -math.inf  # the last coordinator that failed to answer, and when
+        self._lost: tuple[str | None, float] = None, -math.inf  # the last coordinator, if it fell silent, and when
         self._elects = False  # whether the servers choose a new coordinator when theirs is gone
 
     def join(self, request: Header) -> Steps[Header]:
@@ -68,10 +68,12 @@ class Line:
         address = self.coordinator or (yield from self.locate())
         if address is None:
             return None
+        started = self.now()
         (reply,) = yield Send([(address, Request({**header, "job": self.job}))], self.deadlines.control)
         if passing(reply) or (self._elects and reply.get("error") == OtherJob.__name__):
             if self.coordinator == address:
-                self.coordinator, self._lost = None, (address, self.now())
+                silent = self.now() - started > self.deadlines.control / 2
+                self.coordinator, self._lost = None, (address if silent else None, self.now())
             return None
         try:
             self.announced = accepted(reply).get("addresses", self.announced)

@@ -67,11 +67,11 @@ class Fault:
         if self.peer is not None and self.member is None:
             raise HetepsError(f"`peer` of {what} needs a `member` at the other end.")
         for key in ("member", "peer", "op"):
-            names = getattr(self, key)
-            if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
-                object.__setattr__(self, key, tuple(names))
-            elif not isinstance(names, str | None):
-                raise HetepsError(f"`{key}` of {what} must be a name or a list of names, not {names!r}.")
+            given = getattr(self, key)
+            if isinstance(given, list | tuple) and given and all(isinstance(name, str) for name in given):
+                object.__setattr__(self, key, tuple(given))
+            elif not isinstance(given, str | None):
+                raise HetepsError(f"`{key}` of {what} must be a name or a list of names, not {given!r}.")
         for operation in names(self.op):
             if operation not in _OPERATIONS:
                 raise HetepsError(f"No message has the operation {operation!r}. {suggestion(operation, _OPERATIONS)}")

@@ -28,21 +28,15 @@ def once(name):
     return True
 
 
-def until(found):
-    deadline = time.monotonic() + 120
-    while not found():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def checkpoints():
     return max(Path("saved").glob("checkpoint-*"), default=Path()).name
 
 
 def kill_the_job():
     """In mid-epoch, once a checkpoint has all that came before."""
-    before = checkpoints()
-    until(lambda: checkpoints() != before)
+    before, deadline = checkpoints(), time.monotonic() + 10  # the last one may have it all already
+    while checkpoints() == before and time.monotonic() < deadline:
+        time.sleep(0.05)
     time.sleep(1)
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(999)
@@ -56,7 +50,7 @@ class Disasters(keras.callbacks.Callback):
         if self.epoch == 1 and once("chief killed"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def on_train_batch_end(self, batch, logs=None):
+    def on_train_batch_begin(self, batch, logs=None):
         if self.epoch == 3 and batch > 8 and once("job killed"):
             kill_the_job()
 

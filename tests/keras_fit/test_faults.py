@@ -33,7 +33,7 @@ def test_fit(tmp_path, monkeypatch):
     np.testing.assert_allclose(result["counts"], EPOCHS, atol=1e-3)
     assert result["val_loss"] == pytest.approx([-32 * (epoch + 1) for epoch in range(EPOCHS)])
     assert result["iterations"] == EPOCHS * math.ceil(EXAMPLES / BATCH)
-    assert EXAMPLES <= sum(worker["examples"] for worker in report["workers"]) < 2 * EXAMPLES
+    assert EXAMPLES < sum(worker["examples"] for worker in report["workers"]) < 2 * EXAMPLES
     with open("log.csv") as file:
         assert [int(row["epoch"]) for row in csv.DictReader(file)] == list(range(EPOCHS))
     np.testing.assert_allclose(keras.saving.load_model("best.keras", compile=False).get_weights()[0], EPOCHS, atol=1e-3)

@@ -89,7 +89,7 @@ def test_one_that_recurs_ends_the_job():
 @pytest.mark.parametrize("kind", ["kill", "pause", "partition"])
 def test_with_copies_training_goes_on_within_5_s_and_the_copy_is_rebuilt(victim, kind):
     report, stall = exact(job(Fault(kind, victim, at=AT), copies=2))
-    assert stall < 5
+    assert stall < 5 and AT < when(report, f"{victim} has stopped answering") < AT + 5
     assert report["copies"] == 2 and report["coordinator"] != victim
 
 
