@@ -15,8 +15,8 @@ from heteps.layout import Variable
 from heteps.optimizers.policy import known_correction
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
+from heteps.workers.exchange import Update
 from heteps.workers.passes import Batch, Pass, order
-from heteps.workers.protocol import Update
 
 Weights = dict[str, NDArray[np.float32]]
 

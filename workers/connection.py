@@ -12,7 +12,7 @@ from typing import TypeVar
 from heteps import settings
 from heteps.address import Address
 from heteps.effects import Steps
-from heteps.errors import HetepsError, JobEnded, NotFinite
+from heteps.errors import HetepsError, JobEnded
 from heteps.layout import Layout, Variable
 from heteps.links.control import line_to
 from heteps.links.runner import Closed, Runner
@@ -77,11 +77,6 @@ class Connection:
         """This worker's batches of a pass, until the pass has settled."""
         while batch := self.run(self.protocol.next_batch(current, time.monotonic)):
             yield batch
-
-    def forgive(self, refusal: NotFinite, optimizer: int = 0) -> None:
-        """Go on after a gradient that was not finite, from the true weights. Raises if it keeps happening."""
-        self.run(self.protocol.forgive(refusal, optimizer))
-        self._line.say(str(refusal))
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the job. With an `error` the job fails, since the same script would meet it on every worker."""

@@ -148,9 +148,9 @@ class Coordinator:
                 case "abort":
                     job.end(request["reason"])
                 case "save":
-                    return self._steward.save(request["key"])
+                    return self._steward.saving.ask(request["key"])
                 case "saved":
-                    self._steward.saved(request)
+                    self._steward.saving.hear(request)
                 case "drain":
                     return self._attendance.drain(request)
                 case _:

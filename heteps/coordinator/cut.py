@@ -8,9 +8,40 @@ from heteps.coordinator.shards import to_owners
 from heteps.message import Header
 
 _PAUSE_SECONDS = 0.01
+_FIRST_SECONDS = 1.0
+_MOST_DOUBLINGS = 6
 
 
-def cut(job: Job, seconds: float) -> Task[Header | None]:
+class Cutter:
+    """Each failure in a row doubles both the rest that follows it and the patience of the next try."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.failures, self._not_before = 0, 0.0
+
+    @property
+    def resting(self) -> bool:
+        return self._job.now < self._not_before
+
+    def cut(self) -> Task[Header | None]:
+        state = yield from _cut(self._job, self._seconds)
+        if state is None:
+            self.back_off()
+        return state
+
+    def back_off(self) -> None:
+        self._not_before = self._job.now + self._seconds
+        self.failures += 1
+
+    def reset(self) -> None:
+        self.failures, self._not_before = 0, 0.0
+
+    @property
+    def _seconds(self) -> float:
+        return _FIRST_SECONDS * (1 << min(self.failures, _MOST_DOUBLINGS))
+
+
+def _cut(job: Job, seconds: float) -> Task[Header | None]:
     """Returns the state that all shards share, and leaves them held. Or gives up after so long, and lets them go.
 
     A worker has one push in flight. If any shard has taken it, the others are allowed to as well.

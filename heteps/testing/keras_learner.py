@@ -11,11 +11,12 @@ from heteps.errors import HetepsError, Unsupported
 from heteps.message import Header
 from heteps.testing.learners import Learner, Rows
 from heteps.workers.buffers import Buffers
+from heteps.workers.exchange import Update
 from heteps.workers.keras import logs, private, support, variables
 from heteps.workers.keras.mirror import Mirror
 from heteps.workers.keras.sources import ArraySource
 from heteps.workers.keras.step import Step
-from heteps.workers.protocol import Protocol, Update
+from heteps.workers.protocol import Protocol
 
 
 class _Strategy(tf.distribute.Strategy):  # type: ignore[misc]

@@ -13,7 +13,8 @@ from heteps.message import Header, allocate
 from heteps.optimizers.rule import Optimizer
 from heteps.workers.buffers import Buffers
 from heteps.workers.client import Weights, floats
-from heteps.workers.protocol import Protocol, Update
+from heteps.workers.exchange import Update
+from heteps.workers.protocol import Protocol
 
 Rows = NDArray[np.intp]
 Gradient = Callable[[Weights, Rows], Mapping[str, ArrayLike]]

@@ -91,7 +91,8 @@ class Script:
             try:
                 update = self._learner.step(protocol, rows, iteration, first=not counted)
             except NotFinite as refusal:
-                yield from protocol.forgive(refusal)
+                protocol.forgive(refusal)
+                yield from protocol.pull(frozen=False)
             else:
                 return (yield from protocol.push(update, batch))
 

@@ -22,7 +22,7 @@ from heteps.testing.machines import Machine
 from heteps.testing.members import Members
 from heteps.testing.network import Fate, Network
 from heteps.workers.buffers import Buffers
-from heteps.workers.protocol import Update
+from heteps.workers.exchange import Update
 
 TIMEOUT = 10.0
 WIDTH = 128  # the most examples that a pass may have

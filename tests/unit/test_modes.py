@@ -10,7 +10,7 @@ from heteps.message import allocate
 from heteps.optimizers.adam import Adam
 from heteps.optimizers.sgd import SGD
 from heteps.workers.buffers import Buffers
-from heteps.workers.protocol import Update
+from heteps.workers.exchange import Update
 from tests.unit.harness import SHARDS, Job, cluster
 from tests.unit.test_job import EXAMPLES, NAMES, UNEQUAL, assert_exactly_once
 

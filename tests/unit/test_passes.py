@@ -5,7 +5,7 @@ import pytest
 
 from heteps.coordinator.membership import Membership
 from heteps.coordinator.stream import Stream
-from heteps.workers.protocol import Update
+from heteps.workers.exchange import Update
 from tests.unit.harness import SHARDS, Job, cluster
 from tests.unit.test_job import assert_exactly_once, start
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from heteps.message import Request
-from heteps.workers.protocol import Duty, Update
+from heteps.workers.exchange import Update
+from heteps.workers.protocol import Duty
 from tests.unit.harness import WIDTH, Job, cluster, wire
 
 SAVED = {"folder": "memory", "every": 0.2}

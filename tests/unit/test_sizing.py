@@ -9,7 +9,7 @@ from heteps.cluster import WorkerGroup
 from heteps.coordinator.sizing import Sizing
 from heteps.errors import HetepsError
 from heteps.optimizers.batches import split
-from heteps.workers.protocol import Update
+from heteps.workers.exchange import Update
 from tests.unit.harness import Job, cluster
 
 MODES = pytest.mark.parametrize("mode", ["async", "sync"])

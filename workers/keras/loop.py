@@ -19,10 +19,10 @@ from heteps.errors import NotFinite, Unsupported
 from heteps.message import Header
 from heteps.optimizers.plain import AddDelta
 from heteps.workers.connection import Connection
+from heteps.workers.exchange import Update
 from heteps.workers.keras import private, variables
 from heteps.workers.keras.replica import Replica, accumulation, vary_seeds
 from heteps.workers.keras.scope import Scope, is_shared
-from heteps.workers.protocol import Update
 
 _log = logging.getLogger("heteps")
 
@@ -199,7 +199,7 @@ class Loop:
                 for index, gradient in zip(positions, arrays, strict=False):
                     self._protocol.stage(index, np.asarray(gradient))
             except NotFinite as refusal:  # the script has moved on from its batch, so that step is skipped
-                self._connection.forgive(refusal, update.optimizer)
+                self._protocol.forgive(refusal, number)
                 self._replica.mirror.load(self._replica.mirror.untrained)
             else:
                 self._run(self._protocol.push(update))

@@ -10,6 +10,7 @@ import keras
 from heteps.errors import NotFinite, Unsupported
 from heteps.message import Header
 from heteps.workers.connection import Connection
+from heteps.workers.exchange import Update
 from heteps.workers.keras import logs, private, support, variables
 from heteps.workers.keras.callbacks import Callbacks
 from heteps.workers.keras.feed import Feed
@@ -17,7 +18,6 @@ from heteps.workers.keras.replica import Replica, accumulation, vary_seeds
 from heteps.workers.keras.sources import Arrays
 from heteps.workers.keras.step import Step
 from heteps.workers.passes import Batch, Pass
-from heteps.workers.protocol import Update
 
 
 class Training:
@@ -131,7 +131,8 @@ class Training:
             except NotFinite as refusal:
                 if self._accumulation > 1:  # the batches before this one are spoilt too, and they are gone
                     raise
-                self._connection.forgive(refusal)
+                self._protocol.forgive(refusal)
+                self._run(self._protocol.pull(frozen=False))
                 logs.set_metric_state(self._model, self._metrics)
                 self._phase = phase
 
