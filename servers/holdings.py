@@ -20,13 +20,13 @@ class Holdings:
 
     def __init__(self, line: Line) -> None:
         self._line = line
-        self.bell = Bell()  # rings when the log has an entry
-        self.log: Log | None = None  # a server that has a copy of its shard owns no other
+        self.bell = Bell()  # rings when a log has an entry
+        self.logs: dict[int, Log] = {}  # of the shards that it owns and that have copies
         self._not_finite, self._culprit = 0, ""
         self.clear()
 
     def clear(self) -> None:
-        self._close_log()
+        self._close_logs()
         self._plan = self._generation = 0
         self._shards: dict[int, Shard] = {}
         self._staged: tuple[int, Mapping[int, Shard]] = 0, {}
@@ -76,12 +76,12 @@ class Holdings:
         self._allowed = {} if order["held"] else None
         self.fence(order["fence"])
         if order["plan"] != self._plan:
-            self._close_log()
+            self._close_logs()
             self._plan, self._marks = order["plan"], {index: {} for index in owns}
             self._copies = {index: Copy(shards[index]) for index in order["copies"]}
             for index in (index for index in owns if owns[index]):
                 place = {"job": self._line.job, "plan": self._plan, "shard": index}
-                self.log = Log(self._line, owns[index], place, self.bell.ring)
+                self.logs[index] = Log(self._line, owns[index], place, self.bell.ring)
 
     def fence(self, fence: Header) -> None:
         self._fenced_up_to, self._unfenced = fence["up_to"], frozenset(fence["but"])
@@ -89,7 +89,16 @@ class Holdings:
     def settle(self, number: int, confirmed: Respond) -> Header:
         """The report holds only once `confirmed` is called: until then the copy may lack what is in it."""
         report = {"shards": [{"shard": index, **shard.settle(number)} for index, shard in self.owned().items()]}
-        self._answer(Request({"op": "settle", "pass": number}), confirmed, {})
+        waiting = [None, *self.logs]
+
+        def confirm(reply: Header) -> None:
+            waiting.pop()
+            if not waiting:
+                confirmed(reply)
+
+        for log in self.logs.values():
+            log.append(Request({"op": "settle", "pass": number}), confirm, {})
+        confirm({})
         return report
 
     def hold(self, allowed: Header) -> Header:
@@ -110,8 +119,8 @@ class Holdings:
         self._allowed = None
 
     def statistics(self) -> Header:
-        owned, log = self.owned().values(), self.log
-        stuck = log and log.stuck is not None and self._line.now() - log.stuck > self._line.deadlines.silence
+        owned, long_ago = self.owned().values(), self._line.now() - self._line.deadlines.silence
+        stuck = [index for index, log in self.logs.items() if log.stuck is not None and log.stuck < long_ago]
         return {
             "plan": self._plan,
             "bytes": sum(shard.nbytes for shard in self._shards.values()),
@@ -119,14 +128,14 @@ class Holdings:
             "pushes": max((shard.pushes for shard in owned), default=0),
             "not_finite": self._not_finite,
             "culprit": self._culprit,
-            "copy_fails": self._plan if stuck else None,
+            "copy_fails": [[self._plan, index] for index in stuck],
         } | ({"tallies": dict(self._shards[0].tallies)} if 0 in self._marks else {})
 
     def _serve(self, request: Request, respond: Respond) -> None:
         header, marks = request.header, self._marks[request.header["shard"]]
         if header["incarnation"] <= self._fenced_up_to and header["incarnation"] not in self._unfenced:
             raise Fenced(f"{header['worker']} has been lost or replaced, so its request is refused.")
-        if self.log and self.log.stuck is not None:
+        if (log := self.logs.get(header["shard"])) and log.stuck is not None:
             raise Moved("The shard's copy does not answer.")
         key, mark = _mark(header) if header["op"] == "push" else ("", 0)
         if key and self._allowed is not None and not (key in self._allowed and mark <= self._allowed[key]):
@@ -138,11 +147,8 @@ class Holdings:
             raise
         if key:
             marks[key] = max(mark, marks.get(key, mark))
-        self._answer(request, respond, reply)
-
-    def _answer(self, request: Request, respond: Respond, reply: Header) -> None:
-        if self.log:
-            self.log.append(request, respond, reply)
+        if log:
+            log.append(request, respond, reply)
         else:
             respond(reply)
 
@@ -154,9 +160,9 @@ class Holdings:
             return self._shards[header["shard"]].blocks()
         raise HetepsError("The bytes that were to be fetched are no longer there.")
 
-    def _close_log(self) -> None:
-        log, self.log = self.log, None
-        if log:
+    def _close_logs(self) -> None:
+        logs, self.logs = self.logs, {}
+        for log in logs.values():
             log.close()
 
 
@@ -164,4 +170,4 @@ def _mark(push: Header) -> tuple[str, Any]:
     """Whose turn a push belongs to, and its place in that order. The pushes of a round go together."""
     if "round" in push:
         return "round", [push["pass"], push["round"][0]]
-    return f"of {push['token']}", push["sequence"]
+    return str(push["incarnation"]), push["sequence"]

@@ -47,12 +47,12 @@ class Keeper:
             yield from self._line.ask(self._signed({"op": "leave"}), _FAREWELL_SECONDS)
 
     def forward(self) -> Steps[None]:
-        """Keep the copy of this server's shard up to date."""
+        """Keep the copies of this server's shards up to date."""
         while True:
-            if (log := self.holdings.log) and log.entries:
-                yield from log.forward()
-            else:
-                yield Listen(self.holdings.bell, _IDLE_SECONDS)
+            while waiting := [log for log in self.holdings.logs.values() if log.entries]:
+                for log in waiting:
+                    yield from log.forward() if log.entries else ()
+            yield Listen(self.holdings.bell, _IDLE_SECONDS)
 
     def _follow_orders(self) -> Steps[None]:
         """Each request for the next order carries the last one's result."""
@@ -117,7 +117,7 @@ class Keeper:
             self.holdings.clear()
         shards = {}
         for spec in order["shards"]:
-            shards[spec["shard"]] = shard = Shard(spec, order["state"])
+            shards[spec["shard"]] = shard = Shard(spec, spec["state"])
             for section, block in enumerate(shard.blocks()):
                 for row, values in enumerate(block.rows):
                     yield from fetch(self._line, order["sources"], section, row, block.start, values)

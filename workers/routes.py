@@ -52,20 +52,23 @@ class Routes:
                 calls = [(self._addresses[shard], request) for shard, request in requests.items()]
                 answers = yield Send(calls, min(seconds, line.deadlines.timeout), bulk=True)
                 took, failed = line.now() - started, {}
+                slow = took > 0.99 * min(seconds, line.deadlines.timeout)
+                if not slow:  # even a refusal shows how long a server takes
+                    self._slowest = max(took, 0.9 * self._slowest)
                 for shard, reply in zip(requests, answers, strict=True):
                     if passing(reply):
                         failed[shard] = reply["error"] == LinkError.__name__
                     else:
                         replies[shard] = accepted(reply)
                 if not failed:
-                    self._slowest = max(took, 0.9 * self._slowest)
+                    self._slowest = max(took, self._slowest)
                     session.statistics["activity"] += 1
                     return replies
                 shard = max(failed, key=failed.__getitem__)
                 server, wait = self.shards[shard]["server"], wait or Wait(line, since=started)
                 session.unreachable = server if failed[shard] else None
                 awaited = f"{server} ({self._addresses[shard]}) to answer"
-                if took >= seconds:  # the server may only be slow
+                if slow:
                     seconds *= 2
                 else:
                     yield pause
@@ -73,7 +76,14 @@ class Routes:
                 progress = (yield from self.refresh())["progress"]
                 if self.plan != plan:
                     raise Moved("The shards have moved.")
+                if slow and (yield from self._answers(shard)):  # its shard only has a long queue
+                    session.unreachable = None
                 wait.go_on(awaited, None if failed[shard] else progress, LinkError)
                 requests = {shard: requests[shard] for shard in failed}
         finally:
             session.unreachable = None
+
+    def _answers(self, shard: int) -> Steps[bool]:
+        probe = self._addresses[shard], Request({"op": "locate", "job": self._line.job})
+        (reply,) = yield Send([probe], self._line.deadlines.control / 2)
+        return "error" not in reply

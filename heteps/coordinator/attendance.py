@@ -199,8 +199,8 @@ class Attendance:
 
     def _cut_off_copies(self) -> list[Member]:
         job, members = self._job, self._members.members
-        for route in job.plan.routes:
-            if route.copy and members[route.owner.name].statistics.get("copy_fails") == job.plan.version:
+        for index, route in enumerate(job.plan.routes):
+            if [job.plan.version, index] in members[route.owner.name].statistics.get("copy_fails", ()):
                 ends = [members[holder.name] for holder in route.holders if holder.there(self._members)]
                 return [server for server in ends if server.token != job.home][-1:]
         return []

@@ -106,6 +106,26 @@ def draw_up(version: int, model: int, terms: Header, membership: Membership, pol
     return Plan(version, version, model, routes, summaries, [server.incarnation for server in servers.values()])
 
 
+def copied_in_place(plan: Plan, membership: Membership) -> Plan | None:
+    """For a plan with no copies: the same shards and owners, each with a copy. None if there is no room."""
+    servers, held = {server.name: server for server in basis_of(membership)}, plan.held()
+    hosts = {server.name: server.joined["host"] for server in membership.servers()}
+    room = {
+        capacity.name: capacity.memory
+        - held[capacity.name]
+        - plan.summaries.get(capacity.name, {}).get("buffer_bytes", 0)
+        for capacity in membership.capacities(servers.values())
+    }
+    holders: list[str] = []
+    for route in plan.routes:
+        needed = route.bytes + sum(stop - start for start, stop in route.pieces)
+        if not (holder := _take_room(room, needed, route.owner.name, hosts, holders)):
+            return None
+        holders.append(holder)
+    routes = [route._replace(copy=Holder.of(servers[name])) for route, name in zip(plan.routes, holders, strict=True)]
+    return plan._replace(version=plan.version + 1, routes=routes)
+
+
 def check_room_to_move(old: Plan, new: Plan) -> None:
     """While shards move, a server holds its old ones and its new ones. No push is in its buffers then."""
     held = old.held()
@@ -133,13 +153,20 @@ def _with_copies(
         room = {c.name: c.memory - p.bytes - p.buffer_bytes for c, p in zip(capacities, placements, strict=True)}
         copies: dict[str, str] = {}
         for placement in sorted((p for p in placements if p.bytes), key=lambda p: -p.bytes):
-            owner, needed, taken = placement.capacity.name, placement.bytes + placement.weight_bytes, [*copies.values()]
-            others = [name for name in room if name != owner and room[name] >= needed]
-            if not others:
+            owner, needed = placement.capacity.name, placement.bytes + placement.weight_bytes
+            if not (holder := _take_room(room, needed, owner, hosts, [*copies.values()])):
                 used = placement.bytes + placement.buffer_bytes
                 allowed[owner] = replace(allowed[owner], memory=int(_SHRINK * used))
                 break
-            copies[owner] = min(others, key=lambda name: (hosts[name] == hosts[owner], taken.count(name), -room[name]))
-            room[copies[owner]] -= needed
+            copies[owner] = holder
         else:
             return placements, copies
+
+
+def _take_room(room: dict[str, int], needed: int, owner: str, hosts: Mapping[str, str], taken: list[str]) -> str | None:
+    """For a copy, and for the push that it is receiving. `taken` are the servers that have copies already."""
+    others = [name for name in room if name != owner and room[name] >= needed]
+    holder = min(others, key=lambda name: (hosts[name] == hosts[owner], taken.count(name), -room[name]), default=None)
+    if holder:
+        room[holder] -= needed
+    return holder

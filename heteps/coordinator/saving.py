@@ -6,7 +6,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.orders import Task
 from heteps.message import Header
 
-_LAST_TRIES = 3  # at a checkpoint that somebody waits for
+_MOST_SILENCES = 3  # of trying, for a checkpoint that somebody waits for
 
 
 class Saving:
@@ -17,6 +17,7 @@ class Saving:
         self._calls = len(job.calls) if job.checkpoints["resumed_from"] else 0
         self._content: tuple[int, int] | None = None  # its pushes and calls
         self._attempts = 0
+        self._asked_at = 0.0
         self._concluded = 0  # the last attempt that is over, for better or worse
         self._writing: int | None = None
         self._outcome: Header = {}
@@ -50,7 +51,7 @@ class Saving:
         if job.policy.folder is None or job.ended is not None or job.model < 0 or job.declaring:
             return {}
         if key not in self._requests:
-            self._requests[key], job.stirred = self._attempts + 1, True
+            self._requests[key], self._asked_at, job.stirred = self._attempts + 1, job.now, True
             self._cutter.reset()
         return {} if self._concluded >= self._requests[key] else None
 
@@ -62,7 +63,8 @@ class Saving:
         job, asked = self._job, self._asked
         self._attempts += 1
         if (state := (yield from self._cutter.cut())) is None:
-            if asked and (self._cutter.failures >= _LAST_TRIES or not job.membership.workers()):
+            late = job.now - self._asked_at > _MOST_SILENCES * job.policy.deadlines.silence
+            if asked and (late or not job.membership.workers()):
                 self._record("The shards do not agree, since a worker was lost in the middle of a push.")
             return
         self._cutter.reset()

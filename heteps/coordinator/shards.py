@@ -24,7 +24,7 @@ def place(job: Job) -> Task[None]:
         saved = yield from _recall(job, "The job cannot resume")
         state, sources = saved["shard"] | {"tallies": {}, "sequences": {}}, [saved["source"]]
         state["clocks"] = [clock | {"lag": _lag(job)} for clock in state["clocks"]]
-    builds = _builds(job, plan, range(len(plan.routes)), state, sources)
+    builds = _builds(job, plan, _all_of(plan, state), sources)
     # Every server is told, so that each frees the old model before it takes the new.
     yield {
         s.name: {**builds.get(s.name, {"op": "build", "shards": []}), "clear": True} for s in job.membership.servers()
@@ -34,8 +34,20 @@ def place(job: Job) -> Task[None]:
 
 def move(job: Job, plan: Plan, state: Header) -> Task[None]:
     """While pushes are held, and all shards agree on `state`: fetch the bytes of new shards from the old ones."""
-    yield _builds(job, plan, range(len(plan.routes)), state, sources_of(job))
+    yield _builds(job, plan, _all_of(plan, state), sources_of(job))
     yield from publish(job, plan)
+
+
+def copy(job: Job, plan: Plan) -> Task[bool]:
+    """Give each shard the copy that `plan` has for it. The shards need not agree, since each is copied as it is."""
+    owned = yield from to_owners(job, {"op": "hold", "allow": {}})
+    if any(shard["in_round"] for shard in owned):
+        yield from to_owners(job, {"op": "release"})
+        return False
+    wanted = [(route.copy, shard["shard"], shard["state"]) for route, shard in zip(plan.routes, owned, strict=True)]
+    yield _builds(job, plan, [(holder, index, state) for holder, index, state in wanted if holder], sources_of(job))
+    yield from publish(job, plan)
+    return True
 
 
 def recover(job: Job) -> Task[None]:
@@ -108,7 +120,7 @@ def _restore(job: Job, lost: Sequence[int]) -> Task[None]:
         routes[index] = routes[index]._replace(owner=_heir(job, plan._replace(routes=routes), routes[index]))
     plan = plan._replace(version=plan.version + 1, routes=routes)
     pushes = max(job.pushes, state["pushes"])
-    yield _builds(job, plan, lost, state | {"pushes": pushes}, [saved["source"]])
+    yield _builds(job, plan, [(routes[i].owner, i, state | {"pushes": pushes}) for i in lost], [saved["source"]])
     job.lost_updates += (count := pushes - saved["shard"]["pushes"])
     job.note(f"The shard of {names} is restored from {saved['name']}, without the last {count:,} update(s).")
     yield from publish(job, plan)
@@ -142,9 +154,14 @@ def _recall(job: Job, trouble: str) -> Task[Header]:
     return saved | {"source": {"address": address_of(job, home), "pieces": pieces, "from": {"saved": saved["name"]}}}
 
 
+def _all_of(plan: Plan, state: Header) -> list[tuple[Holder, int, Header]]:
+    return [(holder, index, state) for index, route in enumerate(plan.routes) for holder in route.holders]
+
+
 def _builds(
-    job: Job, plan: Plan, shards: Iterable[int], state: Header, sources: Sequence[Header]
+    job: Job, plan: Plan, shards: Iterable[tuple[Holder, int, Header]], sources: Sequence[Header]
 ) -> Mapping[str, Header]:
+    """Each of `shards` is who is to build which shard, and its state."""
     terms, sections = job.terms, layout_of(job.terms).sections
     common = {
         "reference": terms["reference"],
@@ -153,13 +170,12 @@ def _builds(
         "lag": _lag(job),
     }
     specs = defaultdict(list)
-    for index in shards:
+    for holder, index, state in shards:
         route = plan.routes[index]
         cuts = zip(sections, route.pieces, strict=True)
         pieces = [[section.rule.to_wire(), stop - start, section.optimizer] for section, (start, stop) in cuts]
-        for holder in route.holders:
-            specs[holder.name].append({**common, "shard": index, "pieces": pieces, "extents": route.pieces})
-    order = {"op": "build", "generation": plan.generation, "state": state, "sources": sources}
+        specs[holder.name].append({**common, "shard": index, "pieces": pieces, "extents": route.pieces, "state": state})
+    order = {"op": "build", "generation": plan.generation, "sources": sources}
     return {name: {**order, "shards": own} for name, own in specs.items()}
 
 

@@ -6,7 +6,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, listed
 from heteps.coordinator.orders import OrderFailed, Orders, Task
-from heteps.coordinator.plan import Plan, basis_of, check_room_to_move, draw_up
+from heteps.coordinator.plan import Plan, basis_of, check_room_to_move, copied_in_place, draw_up
 from heteps.coordinator.saving import Saving
 from heteps.errors import HetepsError
 
@@ -55,12 +55,9 @@ class Steward:
             return chore
         if not ledger and not duty and job.open_next():
             return _nothing()
-        idle = not (self.saving.busy or self._members.workers() or job.workers_may_come)
-        return (
-            self._end()
-            if idle and self.saving.ask(f"the end, after {self._members.incarnations}") is not None
-            else None
-        )
+        if self.saving.busy or self._members.workers() or job.workers_may_come:
+            return None
+        return None if self.saving.ask(f"the end, after {self._members.incarnations}") is None else self._end()
 
     def _end(self) -> Task[None]:
         """An epoch that the workers have left is closed only now, so that the last checkpoint has it open."""
@@ -159,9 +156,11 @@ class Steward:
             check_room_to_move(old, plan)
         except HetepsError as error:
             self._stay(old, error)
+            yield from self._copy_in_place()
             return
         started = job.now
         if (state := (yield from self._cutter.cut())) is None:
+            yield from self._copy_in_place()
             return
         try:
             yield from shards.move(job, plan, state)
@@ -174,6 +173,14 @@ class Steward:
         copied = ", each with a copy" if plan.routes[0].copy else ""
         owners = listed(route.owner.name for route in plan.routes)
         job.note(f"The shards are now on {owners}{copied}. Pushes were held for {job.now - started:.2f} s.")
+
+    def _copy_in_place(self) -> Task[None]:
+        """Shards that cannot be placed afresh just now must not go without copies meanwhile."""
+        job = self._job
+        if job.policy.copies > 1 and not job.plan.routes[0].copy:
+            plan = copied_in_place(job.plan, self._members)
+            if plan and (yield from shards.copy(job, plan)):
+                job.note("The shards stay where they are for now, each with a copy.")
 
     def _stay(self, plan: Plan, why: HetepsError) -> None:
         for server in self._members.servers():

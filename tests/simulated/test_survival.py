@@ -197,3 +197,24 @@ def test_a_new_coordinator_has_the_cluster_files_settings():
 def test_a_misspelt_operation_is_refused():
     with pytest.raises(HetepsError, match="Did you mean 'push'"):
         Fault("drop", op="psuh")
+
+
+def test_workers_that_queue_at_a_slow_server_are_not_taken_for_lost():
+    crowd = SimulatedCluster(workers=16, speed=1000, apply_seconds=1.0)
+    result = count(crowd, examples=640, epochs=1)
+    np.testing.assert_allclose(result.weights["counts"], 1, atol=1e-3)
+    assert result.report["events"] == []
+    assert result.seconds < 2 * (640 / BATCH + 2 * 16)  # the pushes and pulls, and fewer than as many again resent
+
+
+def test_copies_are_rebuilt_even_while_the_shards_cannot_agree():
+    """The only worker has a push at some shards and not at others, and then stalls. A second server then dies."""
+    shape = {"servers": {"s": {"replicas": 4, "share": 1}}, "workers": {"w": {}}}
+    faults = [
+        Fault("drop", "w-0", peer="s-2", op="push", at=AT, seconds=3),
+        Fault("pause", "w-0", at=AT + 1, seconds=12),
+        Fault("kill", "s-1", at=AT + 2),
+        Fault("kill", "s-3", at=AT + 9),
+    ]
+    report, _ = exact(job(*faults, shape=shape, copies=2, speed=200))
+    assert when(report, "stay where they are for now, each with a copy") < AT + 9

@@ -169,16 +169,16 @@ def test_a_push_that_is_far_too_stale_is_refused_and_its_examples_stay_open(serv
 
 
 def test_while_pushes_are_held_only_those_pass_that_another_shard_has_taken(server):
-    server.hold({"of a": 5})
-    for refused in (step(64, token="a"), step(64, token="b")):
+    server.hold({"1": 5})
+    for refused in (step(64), step(64, incarnation=2)):
         refused.header["sequence"] = 6
         with pytest.raises(Moved):
             server.handle(refused)
-    allowed = step(64, token="a")
+    allowed = step(64)
     allowed.header["sequence"] = 5
     assert server.handle(allowed)["counted"] == 128
     server.release(None)
-    assert server.handle(step(128, token="b"))["counted"] == 192
+    assert server.handle(step(128, incarnation=2))["counted"] == 192
 
 
 _numbers = st.sampled_from([-1, 0, 1, 2, 3, 4, 60, 64, 65, 128, 1 << 31, 1 << 63])
