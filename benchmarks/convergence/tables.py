@@ -37,7 +37,8 @@ def _seconds(curves: list[Curve]) -> str:
 
 
 def _upset(curves: list[Curve]) -> str:
-    """With the worst fall between two readings after the upset, in any seed."""
+    """With the worst fall between two readings after the upset, and the stalest push, in any seed."""
     pairs = (pair for curve in curves for pair in pairwise(curve.readings) if pair[1].examples > UPSET_AT)
     fall = max((before.accuracy - after.accuracy for before, after in pairs), default=0.0)
-    return f"{_accuracy(curves)}, worst fall {max(fall, 0.0):.1f}"
+    stalest, refused = max(curve.stalest for curve in curves), sum(curve.refused for curve in curves)
+    return f"{_accuracy(curves)}; worst fall {max(fall, 0.0):.1f}; stalest {stalest:.0f}; {refused} refused"
