@@ -110,12 +110,8 @@ def copied_in_place(plan: Plan, membership: Membership) -> Plan | None:
     """For a plan with no copies: the same shards and owners, each with a copy. None if there is no room."""
     servers, held = {server.name: server for server in basis_of(membership)}, plan.held()
     hosts = {server.name: server.joined["host"] for server in membership.servers()}
-    room = {
-        capacity.name: capacity.memory
-        - held[capacity.name]
-        - plan.summaries.get(capacity.name, {}).get("buffer_bytes", 0)
-        for capacity in membership.capacities(servers.values())
-    }
+    held.update({name: summary["buffer_bytes"] for name, summary in plan.summaries.items()})
+    room = {each.name: each.memory - held[each.name] for each in membership.capacities(servers.values())}
     holders: list[str] = []
     for route in plan.routes:
         needed = route.bytes + sum(stop - start for start, stop in route.pieces)
