@@ -38,8 +38,8 @@ class Job:
     def output(self) -> str:
         return self.child.log.read_text()
 
-    def until(self, found: Callable[[], T | None], what: str, seconds: float = DEADLINE) -> T:
-        deadline = time.monotonic() + seconds
+    def until(self, found: Callable[[], T | None], what: str) -> T:
+        deadline = time.monotonic() + DEADLINE
         while True:
             ended = self.child.process.poll() is not None
             if value := found():
@@ -82,10 +82,10 @@ class Job:
         lines = (line for log in self.folder.glob(f"{name}.pushes") for line in log.read_text().split("\n")[:-1])
         return sorted(map(float, lines))
 
-    def finish(self, seconds: float = DEADLINE) -> tuple[Header, NDArray[np.float32]]:
+    def finish(self) -> tuple[Header, NDArray[np.float32]]:
         """Let the workers hurry to the end. Returns the report, and how often each example was applied."""
         (self.folder / "hurry").touch()
-        self.until(lambda: self.child.process.poll() is not None, "its end", seconds)
+        self.until(lambda: self.child.process.poll() is not None, "its end")
         if self.child.process.returncode:
             raise self.child.failure(f"ended with status {self.child.process.returncode}")
         return json.loads((self.folder / "report.json").read_text()), counts_in(self.folder)

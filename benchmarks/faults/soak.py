@@ -5,6 +5,7 @@ processes in which a leak would add up.
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -16,14 +17,14 @@ from statistics import median
 
 import psutil
 
-from benchmarks.faults import counting
-from benchmarks.faults.job import Job, member, require_exact, run
+from benchmarks.faults.job import DEADLINE, Job, member, require_exact, run
 from benchmarks.speed.errors import BenchmarkError
 from heteps.message import Header
 
 _FLAGS = "--servers=4 --workers=3 --copies=2 --max-restarts=10000 --checkpoint-dir=saved --checkpoint-every=5"
 _SPARED = ("server-3", "worker-2")
 _ROWS = 128  # a mebibyte of weights, so that one kept buffer for each fault would show
+_FOREVER = 10**9
 _GROWTH = 1.10
 
 
@@ -42,9 +43,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance, seconds = random.Random(options.seed), 60 * options.minutes
-    epochs = int((seconds + 60) * 3 / counting.STEP_SECONDS * counting.BATCH / counting.EXAMPLES)  # enough to last
     kills: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as folder, run(Path(folder), _FLAGS, epochs, _ROWS) as job:
+    with tempfile.TemporaryDirectory() as folder, run(Path(folder), _FLAGS, _FOREVER, _ROWS) as job:
         status, end = job.training(), time.monotonic() + seconds
         watched = {name: psutil.Process(member(status, name)["pid"]) for name in _SPARED}
         watched["heteps run"] = psutil.Process(job.child.process.pid)
@@ -59,7 +59,11 @@ def main() -> None:
             kills["coordinator" if victim == status["coordinator"] else victim.partition("-")[0]] += 1
             os.kill(member(status, victim)["pid"], signal.SIGKILL)
             job.event(f"{victim} has started again", status)
-        report, counts = job.finish(seconds + 300)
+        job.child.process.terminate()
+        job.child.process.wait(DEADLINE)
+        report = json.loads(Path(folder, "report.json").read_text())
+        with run(Path(folder), _FLAGS, epochs := len(report["epochs"]), _ROWS) as resumed:  # to that epoch's end
+            _, counts = resumed.finish()
     require_exact(counts, epochs)
     print(f"Kills: {dict(kills)}. {epochs} epochs exact, {report['lost_updates']} updates lost.")
     print(

@@ -51,7 +51,7 @@ def run(name: str, cluster: Path) -> Figures:
 
         servers: list[processes.Child] = []
         for server, host in hosts.items():
-            role = ["--join", first] if servers else ["--cluster", str(cluster), "--report", str(report)]
+            role = ["--join", first] if servers else ["--cluster", str(cluster), "--report", str(report), "--linger=0"]
             servers.append(start(server, "-m", "heteps", "server", "--listen", f"{host}:{_PORT}", *role))
         script = f"benchmarks.prediction.{case.script}_worker"
         for child in [start("workers", "-m", script, name), *servers]:

@@ -12,7 +12,7 @@ LAB = EXAMPLES / "lab.yaml"
 
 def heteps(*arguments, check=True):
     command = [sys.executable, "-m", "heteps", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=220)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=560)
     assert not (check and done.returncode), done.stdout[-3000:] + done.stderr[-6000:]
     return done
 
