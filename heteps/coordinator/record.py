@@ -45,6 +45,7 @@ class Recorder:
             }
             entries["course"] = course | {"model": job.model, "deserted": job.deserted is not None}
             entries |= {"plan": job.plan.to_wire(), "events": list(job.events), "expected": list(members.expected)}
+            entries["batch sizes"] = dict(job.batch_sizes)
             entries |= {f"member {name}": member.to_wire() for name, member in members.members.items()}
             entries |= {f"call {n}": job.calls[n].to_wire() for n in range(self._calls, len(job.calls))}
             entries |= {f"pass {n}": job.passes[n].to_wire() for n in range(self._passes, len(job.passes))}
@@ -74,6 +75,7 @@ def job_from(entries: Header, age: float = 0.0) -> Job:
     for wire in sorted(kind("member").values(), key=lambda wire: wire["name"]):
         members.add(Member(**wire, seen=job.now))
     job.plan, job.deserted = Plan.from_wire(entries["plan"]), job.now if course["deserted"] else None
+    job.batch_sizes = dict(entries["batch sizes"])
     job.events = deque(entries["events"], job.events.maxlen)
     job.streams = {int(number): Stream(wire["next"], dict(wire["drawn"])) for number, wire in kind("stream").items()}
     _replay(job, course["model"], numbered("call"), numbered("pass"))
