@@ -60,6 +60,7 @@ class Membership:
     def __init__(self, cluster: Cluster) -> None:
         self.members: dict[str, Member] = {}
         self.started = False  # all the first members have been here
+        self.resumed = False  # from a checkpoint. The job that wrote it may turn out to be running still
         self.incarnations = 0
         self.chief: str | None = None  # a token
         self.chief_done = False  # a chief has left with nothing after it undone
@@ -118,7 +119,8 @@ class Membership:
             free = (name for name in first if name not in self.members and not self.started)
             return next(free, None) or next(lost, None) or next(name for name in spare if name not in self.members)
         groups: Mapping[str, Group] = self._cluster.servers if role == "server" else self._cluster.workers
-        if not (self._any_name or asked in first or (self.started and _group(groups, asked) is not None)):
+        late = self.started or self.resumed
+        if not (self._any_name or asked in first or (late and _group(groups, asked) is not None)):
             raise HetepsError(f"The cluster has no {role} '{asked}'. {suggestion(asked, first)}")
         if (other := self.members.get(asked)) and other.role != role:
             raise HetepsError(f"The job already has a {other.role} '{asked}'. Give this {role} another name.")

@@ -100,7 +100,7 @@ def resume(job: Job, name: str, saved: Header) -> None:
         raise HetepsError(f"{name} was written by a later heteps. Install that release, or give another folder.")
     job.lineage, job.pushes = saved["lineage"], saved["shard"]["pushes"]
     job.streams = {number: Stream(following, {}) for number, following in saved["streams"]}
-    job.checkpoints = job.checkpoints | {"resumed_from": name}
+    job.checkpoints, job.membership.resumed = job.checkpoints | {"resumed_from": name}, True
     _replay(job, saved["model"], [call | {"checkpoint": name} for call in saved["calls"]], saved["passes"])
     for ledger in job.passes:
         ledger.started, ledger.ended = 0.0, None if ledger.ended is None else ledger.ended - ledger.started

@@ -9,6 +9,11 @@ KINDS = {"drop", "duplicate", "delay"} | {
 }
 
 
+@pytest.mark.parametrize("seed", [327, 549, 1990, 2131, 2930, 3548])
+def test_a_schedule_that_once_failed(seed):
+    assert judge(seed)["kill of a server"]
+
+
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_each_example_is_applied_once_whatever_happens(first):
     fired = Counter()
