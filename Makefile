@@ -49,6 +49,9 @@ convergence: .venv/installed
 	$(BIN)/pip install --quiet -e '.[bench]'
 	OMP_NUM_THREADS=1 TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m benchmarks.convergence $(if $(DATA),--data '$(DATA)') $(STUDIES)
 
+# Checks on real engines and hardware, each of which installs and starts what it needs.
+-include checks/*/targets.mk
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e '.[tensorflow,dev]'
