@@ -66,12 +66,13 @@ class Group(_Entry, frozen=True):
 class ServerGroup(Group, frozen=True):
     bandwidth: Annotated[float | None, BeforeValidator(units.parse_bandwidth)] = None
     share: Proportion | None = None
+    beside: str | None = None  # the worker group whose machines it runs on
 
     @pydantic.field_validator("gpu")
     @classmethod
-    def _no_gpu(cls, count: int) -> int:
-        if count:
-            raise ValueError("servers cannot keep shards on a GPU. Remove the key to use main memory.")
+    def _one_gpu(cls, count: int) -> int:
+        if count > 1:
+            raise ValueError(f"a server keeps its shards on one GPU, not {count}. Write gpu: 1, and add replicas.")
         return count
 
 
@@ -112,6 +113,13 @@ class Cluster(_Entry, frozen=True):
         without = [name for name, group in self.servers.items() if group.share is None]
         if 0 < len(without) < len(self.servers):
             raise ValueError(f"share is missing from '{without[0]}'. Give every server group one, or none.")
+        hosts = [name for name, group in self.workers.items() if group.replicas]
+        for name, group in self.servers.items():
+            if group.beside is not None and group.beside not in hosts:
+                raise ValueError(
+                    f"servers.{name}.beside: '{group.beside}' is not a group with workers. "
+                    + suggestion(group.beside, hosts)
+                )
         return self
 
     @classmethod

@@ -16,7 +16,7 @@ workers:
 """
 SPELLINGS = """\
 servers:
-  no: {share: 0.5, cpu: 500m, memory: 100B, node_selector: {fast: yes}, affinity: {zones: [a, b]}}
+  no: {gpu: 1, beside: 010, share: 0.5, cpu: 500m, memory: 100B, node_selector: {fast: yes}, affinity: {zones: [a, b]}}
 workers:
   010: {speed: 1e-3, max_batch_size: 9, accelerators: {tpu: 2}, env: {A: 1.10, B: off, C: "", D: null}}
 """
@@ -74,7 +74,7 @@ def test_a_file_means_the_same_however_it_is_saved(read, saved):
 
 def test_names_and_variables_keep_their_spelling(read):
     cluster = read(SPELLINGS)
-    assert list(cluster.server_members) == ["no-0"]
+    assert [(name, g.gpu, g.beside) for name, g in cluster.server_members.items()] == [("no-0", 1, "010")]
     assert cluster.worker_members["010-0"].env == {"A": "1.10", "B": "off", "C": "", "D": "null"}
 
 
@@ -106,6 +106,9 @@ MISTAKES = [
     (LAB.replace("batch_size: 40", "batch_size: 40, speed: 2"), "Keep one"),
     (LAB.replace("batch_size: 40", "batch_size: 40, max_batch_size: 8"), "above max_batch_size"),
     (LAB.replace("cpu: 14", "share: 2"), "share is missing from 'cpu-node'"),
+    (LAB.replace("cpu: 14", "gpu: 2"), "servers.beside-gpu.gpu: a server keeps its shards on one GPU, not 2"),
+    (LAB.replace("cpu: 14", "beside: neww"), "beside: 'neww' is not a group with workers. Did you mean 'new'?"),
+    (LAB.replace("cpu: 14", "beside: cpu-node"), "beside: 'cpu-node' is not a group with workers"),
     (LAB.replace("old:", "my old:"), "'my old' is not a name"),
     (LAB.replace("  old", "\told"), "line 7: found a tab"),
     (LAB.replace("name: ", "name:\N{NO-BREAK SPACE}"), "no-break spaces"),
