@@ -10,6 +10,7 @@ NAME = "HETEPS_NAME"
 LINK = "HETEPS_LINK"
 TIMEOUT = "HETEPS_TIMEOUT"
 SUPERVISED = "HETEPS_SUPERVISED"  # set by `heteps run`, which draws the progress and names who is missing
+ENGINE = "HETEPS_ENGINE"
 BUFFERS = "HETEPS_BUFFERS"
 TOKEN = "HETEPS_TOKEN"
 TOKEN_FILE = "HETEPS_TOKEN_FILE"
@@ -35,6 +36,11 @@ def switch(variable: str) -> bool:
     if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise HetepsError(f"{variable} must be 1 or 0, not '{value}'.")
     return value in ("1", "true", "yes", "on")
+
+
+def port_is_reserved() -> bool:
+    """Whether TonY keeps a server's port bound for it, so that it can be bound again only with SO_REUSEPORT."""
+    return (text("TF_GRPC_REUSE_PORT") or "").lower() in ("true", "1")
 
 
 def buffers() -> int:
