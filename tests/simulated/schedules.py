@@ -109,7 +109,18 @@ class Schedule:
                         self._add("join", name, at=at + seconds)
                     else:
                         running.remove(name)
+                    if not others:
+                        self._restart_workers_if_none_is_left(at + seconds)
             at += APART + chance.uniform(0, 3)
+
+    def _restart_workers_if_none_is_left(self, at):
+        """A job that has lost every member starts over, and then waits for all that its cluster file names."""
+        gone = {fault.member for fault in self.faults if fault.kind in ("kill", "drain") and fault.at < at + 1}
+        if gone.issuperset(self.workers):
+            returning = {fault.member for fault in self.faults if fault.kind == "join"}
+            for name in self.workers:
+                if name not in returning:
+                    self._add("join", name, at=at + 1)
 
     def _restart_everything(self):
         at, everyone = self.random.uniform(2, SECONDS * 0.7), [*self.servers, *self.workers]
