@@ -1,11 +1,19 @@
 """What this machine gives a process, container limits included."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+NODE = "HETEPS_NODE"
+
+
+def name() -> str:
+    """Members with the same one count as being on one node. Containers there each have a host name of their own."""
+    return os.environ.get(NODE, "").strip() or socket.gethostname()
 
 
 def memory(root: Path = Path("/")) -> int:

@@ -4,7 +4,6 @@ import logging
 import os
 import queue
 import secrets
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -64,7 +63,7 @@ class Server:
         self._local[str(self.address)] = self._answer
         offer = offer or Offer()
         line = line_to(offer.name or "This server", [self.address] if isinstance(job, Policy) else job, timeout)
-        origin = {"token": secrets.token_hex(8), "pid": os.getpid(), "host": socket.gethostname()}
+        origin = {"token": secrets.token_hex(8), "pid": os.getpid(), "host": machine.name()}
         origin |= {"address": str(self.address), "machine_memory": machine.memory(), **asdict(offer)}
         self._node = Node(line, origin, self._advertise, folder)
         try:

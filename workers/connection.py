@@ -3,13 +3,12 @@
 import logging
 import os
 import secrets
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import TypeVar
 
-from heteps import settings
+from heteps import devices, machine, settings
 from heteps.address import Address
 from heteps.effects import Steps
 from heteps.errors import HetepsError, JobEnded
@@ -37,8 +36,8 @@ class Connection:
         self._runner, self._heart = Runner(), Runner()
         self._closed = False
         self._line = line_to(name or "This worker", addresses, timeout)
-        origin = {"name": name, "token": secrets.token_hex(8), "pid": os.getpid(), "host": socket.gethostname()}
-        self._session = Session(self._line, origin, self._links)
+        origin = {"name": name, "token": secrets.token_hex(8), "pid": os.getpid(), "host": machine.name()}
+        self._session = Session(self._line, origin | {"devices": devices.own()}, self._links)
         self._kinds: Header = {}
         self.protocol = Protocol(self._session)
         self.statistics = self._session.statistics

@@ -43,6 +43,7 @@ def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
             {
                 **_member(worker),
                 "rank": worker.rank,
+                "devices": worker.joined.get("devices") or {},
                 "batch_size": sizes.get(worker.name),
                 "links": worker.statistics.get("links", {}),
                 "logs": worker.statistics.get("logs", {}),
