@@ -81,6 +81,7 @@ class WorkerGroup(Group, frozen=True):
     speed: Proportion | None = None
     max_batch_size: Count | None = None
     accelerators: dict[str, Count] = {}
+    share_devices: bool | None = None  # with the other such workers of a node. Default: as each kind's row says
 
     @pydantic.model_validator(mode="after")
     def _one_batch_size(self) -> Self:
