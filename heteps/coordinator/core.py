@@ -137,6 +137,8 @@ class Coordinator:
             match request["op"]:
                 case "status":
                     return {"status": self.status(request.get("epochs_from", 0)), "addresses": self.addresses()}
+                case "cluster":  # for a process that finds its name in it
+                    return {"cluster": job.policy.cluster.to_yaml()}
                 case "join":
                     return self._join(request, again)
                 case "exited":  # from a launcher, which sees processes end
