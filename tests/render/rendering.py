@@ -1,0 +1,79 @@
+"""Renders through the real command line, and reads the result as each engine would."""
+
+import gzip
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from heteps.cli.render import render as command
+
+LAB = Path(__file__).with_name("lab.yaml")
+CRDS = Path(__file__).parents[3] / "shared" / "crds"
+KINDS = ("jobset", "trainer", "tfjob")
+ODD = ["no", "y", "010", "1e3", "0o17", "~", "", ":", "--", "a b", "it's", '"', "\\", "#", "$(HETEPS_TOKEN)", "$$", "$"]
+ODD += ["${user.name}", "`id`", "*", "<&>]]>", "a\r\n---\n#SBATCH hetjob\n", "\x1b", "é\N{LINE SEPARATOR}😀", "{x}"]
+
+_app = typer.Typer()
+_app.command(context_settings={"allow_interspersed_args": False})(command)
+
+
+def render(to, *flags, cluster=LAB, script=("train.py",)):
+    """The result has the text in `stdout`, and the remarks in `stderr`."""
+    image = ["--image", "team/train:1"] if to in KINDS and "--image" not in flags else []
+    arguments = ["--to", to, "--cluster", str(cluster), *image, *flags, *script]
+    result = CliRunner().invoke(_app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def crds():
+    if not CRDS.is_dir():
+        pytest.skip(f"The schemas of JobSet, Trainer and TFJob are not in {CRDS}.")
+    return [gzip.decompress(path.read_bytes()) for path in sorted(CRDS.glob("*.yaml.gz"))]
+
+
+def objects(text):
+    return {made["kind"]: made for made in yaml.safe_load_all(text)}
+
+
+def jobset_spec(made):
+    return made["JobSet"]["spec"] if "JobSet" in made else made["TrainingRuntime"]["spec"]["template"]["spec"]
+
+
+def templates(made):
+    """Each group's count of pods and its template, by the group's name."""
+    if "TFJob" in made:
+        found = [(each["replicas"], each["template"]) for each in made["TFJob"]["spec"]["tfReplicaSpecs"].values()]
+    else:
+        jobs = [each["template"]["spec"] for each in jobset_spec(made)["replicatedJobs"]]
+        found = [(job["parallelism"], job["template"]) for job in jobs]
+    return {template["metadata"]["labels"]["heteps/group"]: (count, template) for count, template in found}
+
+
+def expanded(text, variables):
+    """As the kubelet does: `$$` is `$`, and a reference to an unknown variable stays."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text)
+
+
+def started(container, look_up):
+    """The command and the variables of a container. `look_up` gives the value of a `valueFrom`."""
+    variables = {}
+    for entry in container["env"]:
+        source = entry.get("valueFrom")
+        variables[entry["name"]] = look_up(source) if source else expanded(entry.get("value", ""), variables)
+    return [expanded(word, variables) for word in container["command"] + container["args"]], variables
+
+
+def tony_settings(text):
+    return {entry.findtext("name"): entry.findtext("value") for entry in ElementTree.fromstring(text)}
+
+
+def tony_types(settings):
+    """The number of tasks of each job type."""
+    matches = {key: re.fullmatch(r"tony\.([a-z]+)\.instances", key) for key in settings}
+    return {match[1]: int(settings[key]) for key, match in matches.items() if match and int(settings[key])}
