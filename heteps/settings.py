@@ -8,6 +8,7 @@ from heteps.errors import HetepsError, suggestion
 ADDRESS = "HETEPS_ADDRESS"
 NAME = "HETEPS_NAME"
 LINK = "HETEPS_LINK"
+COMPRESSION = "HETEPS_COMPRESSION"
 TIMEOUT = "HETEPS_TIMEOUT"
 SUPERVISED = "HETEPS_SUPERVISED"  # set by `heteps run`, which draws the progress and names who is missing
 ENGINE = "HETEPS_ENGINE"
