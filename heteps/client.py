@@ -1,10 +1,12 @@
 """`heteps.Client`: a worker that joins a job, or brings a server of its own."""
 
 import atexit
+import logging
 import os
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
@@ -13,18 +15,23 @@ from heteps.address import LOOPBACK, Address
 from heteps.cluster import Cluster
 from heteps.coordinator.policy import Policy
 from heteps.deadlines import Deadlines
+from heteps.engines.posts import Post
+from heteps.engines.script import entry
 from heteps.errors import HetepsError
 from heteps.links import tokens
 from heteps.servers.server import Server
 from heteps.workers.client import NumpyClient
 from heteps.workers.connection import Connection
 
+_log = logging.getLogger("heteps")
+
 
 class Client(NumpyClient):
     """A worker that trains NumPy arrays.
 
-    It joins the job at `address` (HOST:PORT, or several with commas), else at HETEPS_ADDRESS. With neither it
-    is the only worker, and runs a server inside this process. `name` picks a member of the cluster file.
+    It joins the job at `address` (HOST:PORT, or several with commas), else at HETEPS_ADDRESS, else that of the
+    engine which has started it. With none of them it is the only worker, and runs a server inside this process.
+    `name` picks a member of the cluster file.
     `timeout` is how many seconds any wait may last with no progress.
     """
 
@@ -33,23 +40,27 @@ class Client(NumpyClient):
             if not isinstance(value, str | None):
                 raise HetepsError(f"The {what} must be a string, not {value!r}.")
         seconds = settings.timeout(timeout)
-        address = address or settings.text(settings.ADDRESS)
+        addresses, name, hosted = entry(address, name, seconds)
         self._embedded: Server | None = None
-        if address:
-            addresses = Address.parse_list(address)
-        else:
-            with tokens.when_lacking("private"):
-                self._embedded = Server(Address(LOOPBACK, 0), seconds, Policy(Cluster.of(), Deadlines(seconds)))
-            addresses = [self._embedded.address]
+        self._hosts = bool(hosted)  # its server serves other workers too
         try:
-            super().__init__(Connection(addresses, name or settings.text(settings.NAME), seconds))
+            with ExitStack() as until_joined:
+                if not addresses:
+                    post, cluster = hosted or (Post(Address(LOOPBACK, 0), []), Cluster.of())
+                    with tokens.when_lacking("loopback" if hosted else "private"):
+                        self._embedded = Server(post.listen, seconds, Policy(cluster, Deadlines(seconds)))
+                    own = self._embedded.address
+                    addresses = [Address(LOOPBACK, own.port) if own.is_wildcard else own]
+                    if post.meeting:
+                        until_joined.enter_context(post.meeting.published(own))
+                super().__init__(Connection(addresses, name, seconds))
         except BaseException:
             self._stop_embedded()
             raise
         self._pid = os.getpid()
         atexit.register(self._at_exit)
         main = threading.current_thread() is threading.main_thread()
-        if address and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # the script's own handler stays
+        if not self._embedded and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # a script's own stays
             signal.signal(signal.SIGTERM, self._at_sigterm)
 
     def close(self) -> None:
@@ -81,9 +92,17 @@ class Client(NumpyClient):
             and signal.getsignal(signal.SIGTERM) == self._at_sigterm
         ):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # With an embedded server nobody is left to take over from an interrupted worker.
-        self._connection.close(None if self._embedded and isinstance(error, KeyboardInterrupt) else error)
-        self._stop_embedded()
+        # With a server of its own, nobody is left to take over from an interrupted worker.
+        interrupted = isinstance(error, KeyboardInterrupt)
+        self._connection.close(None if self._embedded and not self._hosts and interrupted else error)
+        try:
+            if self._embedded and self._hosts and not interrupted:
+                self._embedded.wait()  # for the other workers. The coordinator has the deadlines
+        except HetepsError as failure:
+            if error is None:
+                _log.warning("heteps: %s", failure)
+        finally:
+            self._stop_embedded()
 
     def _stop_embedded(self) -> None:
         server, self._embedded = self._embedded, None

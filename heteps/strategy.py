@@ -10,12 +10,12 @@ from heteps.workers.modes import mode_terms
 
 @functools.cache
 def _client(address: str | None) -> Client:
-    """A process is one worker, however many strategies its script makes."""
-    return Client(address)
+    """A process is one worker, however many strategies its script makes, while HETEPS_ADDRESS stays the same."""
+    return Client()
 
 
 class Strategy(KerasStrategy):
-    """A `tf.distribute.Strategy` that trains on the job at HETEPS_ADDRESS, or alone on an embedded server.
+    """A `tf.distribute.Strategy` that trains on the job at HETEPS_ADDRESS, on its engine's, or alone.
 
     Build and compile a Keras model under `scope()`, and call its `fit` as usual. In mode "async" no worker waits
     for another within an epoch. In mode "bounded" they wait so that no push is staler than `max_staleness`

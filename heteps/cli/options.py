@@ -9,7 +9,10 @@ from heteps import cluster, settings
 from heteps.cluster import MAX_REPLICAS, Cluster
 from heteps.coordinator.policy import CHECKPOINT_SECONDS, Policy
 from heteps.deadlines import DEFAULT_SILENCE, Deadlines
+from heteps.engines.task import Task
 from heteps.errors import HetepsError
+
+_LINGER_SECONDS = 15.0
 
 ClusterFile = Annotated[Path | None, Option("--cluster", metavar="FILE", help="The job's groups, as YAML.")]
 Servers = Annotated[int | None, Option(min=1, max=MAX_REPLICAS, metavar="N", help="So many equal servers (default 1).")]
@@ -29,13 +32,31 @@ Silence = Annotated[
     float | None,
     Option(metavar="SECONDS", help="After which a worker is lost (default 6), and a third of it a server."),
 ]
+Insecure = Annotated[
+    bool, Option("--insecure", help="Listen beyond loopback with no HETEPS_TOKEN, and so admit anyone.")
+]
+Linger = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="How long the coordinator stays to tell late workers of the end (default 15)."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def chosen_cluster(file: Path | None, servers: int | None, workers: int | None) -> Cluster:
+def chosen_cluster(file: Path | None, servers: int | None, workers: int | None, task: Task | None = None) -> Cluster:
     if file and (servers or workers):
         raise HetepsError("--cluster already says how many members there are. Leave out --servers and --workers.")
-    return cluster.load(file) if file else Cluster.of(servers or 1, workers or 1)
+    if file:
+        return cluster.load(file)
+    return task.implied(servers, workers) if task else Cluster.of(servers or 1, workers or 1)
+
+
+def chosen_linger(given: float | None, task: Task | None) -> float:
+    """A launcher of ranks starts no late worker, and would itself wait for the server."""
+    if given is None:
+        return 0.0 if task and task.meeting else _LINGER_SECONDS
+    if not 0 <= given <= 1e9:
+        raise HetepsError(f"--linger must be a number of seconds from 0 up, not {given}.")
+    return given
 
 
 def chosen_policy(

@@ -1,6 +1,7 @@
 """`heteps server`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, TypeVar
 
 from typer import Exit, Option
@@ -8,16 +9,16 @@ from typer import Exit, Option
 from heteps import settings, units
 from heteps.address import LOOPBACK, Address
 from heteps.cli import options
+from heteps.engines import posts
+from heteps.engines.detection import detect
+from heteps.engines.posts import Post
+from heteps.engines.task import FIRST_PORT, Task
 from heteps.errors import HetepsError, Unsupported
 from heteps.launch import report as reports
-from heteps.launch.fleet import LISTENING
-from heteps.launch.serving import noting_signals, serve
-from heteps.links import tokens
-from heteps.servers.server import Offer, Server
+from heteps.launch import serving
+from heteps.servers.server import Offer
 
 T = TypeVar("T")
-
-FIRST_PORT = 7070
 
 
 def server(
@@ -37,9 +38,7 @@ def server(
     bandwidth: Annotated[str | None, Option(metavar="10Gbit", help="Of this machine's network.")] = None,
     share: Annotated[float | None, Option(metavar="N", help="Its part of the model, against the others'.")] = None,
     device: Annotated[str, Option(metavar="cpu", help="Where shards are kept.")] = "cpu",
-    insecure: Annotated[
-        bool, Option("--insecure", help="Listen beyond loopback with no HETEPS_TOKEN, and so admit anyone.")
-    ] = False,
+    insecure: options.Insecure = False,
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
@@ -47,15 +46,14 @@ def server(
     checkpoint_every: options.CheckpointEvery = None,
     copies: options.Copies = None,
     silence: options.Silence = None,
-    linger: Annotated[
-        float, Option(metavar="SECONDS", help="How long the coordinator stays after the end, to tell late workers.")
-    ] = 15,
+    linger: options.Linger = None,
     report: options.Report = None,
     timeout: options.Timeout = None,
 ) -> None:
     """Hold shards for one job, and exit when it ends.
 
     The first server also coordinates. Tell it whom to wait for with --cluster, or --servers and --workers.
+    Under an engine, give every server the same flags: each finds its name and its job.
     SIGTERM or Ctrl-C drains a server, and a second one stops it at once.
     """
     if device.lower() != "cpu":
@@ -66,8 +64,6 @@ def server(
     for flag, value in of_job.items():
         if join and value is not None:
             raise HetepsError(f"--{flag} is for the job's first server, which is the one without --join.")
-    if not 0 <= linger <= 1e9:
-        raise HetepsError(f"--linger must be a number of seconds from 0 up, not {linger}.")
     if share is not None and not 0 < share < float("inf"):
         raise HetepsError(f"--share must be a number above 0, not {share}.")
     if report:
@@ -78,17 +74,24 @@ def server(
         _quantity("--bandwidth", units.parse_bandwidth, bandwidth),
         share,
     )
-    address = Address.parse(listen) if listen else Address(LOOPBACK, 0 if join else FIRST_PORT)
-    chosen = options.chosen_cluster(cluster, servers, workers)
+    address = Address.parse(listen) if listen else None
+    task = None if join else _task(placed=bool(listen))
+    chosen = options.chosen_cluster(cluster, servers, workers, task)
     policy = options.chosen_policy(chosen, timeout, silence, copies, checkpoint_dir, checkpoint_every)
-    others = Address.parse_list(join) if join else []
+    linger = options.chosen_linger(linger, task)
+    if task:
+        offer = replace(offer, name=(name := offer.name or posts.server_name(task, chosen)))
+        post = posts.post_of(task, policy, name)
+    else:
+        post = Post(Address(LOOPBACK, 0 if join else FIRST_PORT), Address.parse_list(join) if join else [])
+    post = post._replace(listen=address or post.listen)
+    raise Exit(serving.run(post, policy, offer, report, linger, insecure=insecure))
 
-    signals = noting_signals()
-    tokens.adopt(others)
-    with tokens.when_lacking("insecure" if insecure else "loopback"):
-        running = Server(address, policy.deadlines.timeout, others or policy, offer, policy.folder)
-    print(f"{LISTENING}{running.address}", flush=True)
-    raise Exit(serve(running, signals, report, linger))
+
+def _task(*, placed: bool) -> Task | None:
+    """One that is told where to listen may have been started by hand, from within some task."""
+    task = detect()
+    return task if task and not task.alone and (task.role == "server" or not placed) else None
 
 
 def _quantity(flag: str, parse: Callable[[str], T], text: str | None) -> T | None:

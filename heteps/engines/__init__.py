@@ -1,0 +1,1 @@
+"""How a process that an engine has started finds its role, its name and its job."""

@@ -1,0 +1,99 @@
+"""Where tasks that know no address meet: a file in the user's home, which only the user can read.
+
+The first server binds a free port, and only then writes the file, so nobody can take the port in between.
+"""
+
+import json
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from heteps import settings
+from heteps.address import LOOPBACK, Address
+from heteps.errors import HetepsError
+from heteps.links import tokens
+from heteps.links.control import line_to
+from heteps.links.line import Wait
+
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 3.0
+_OTHERWISE = f"set {settings.ADDRESS} to HOST:PORT of the first server, with one {settings.TOKEN_FILE} for all tasks"
+
+
+class Meeting(NamedTuple):
+    key: str  # of one launch
+    host: str  # this machine, as the others reach it
+    local: bool  # there is no other machine
+
+    @property
+    def path(self) -> Path:
+        state = settings.text("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return Path(state, "heteps", f"{self.key}.json")
+
+    def prepare(self) -> Address:
+        """For the first server: give the job a token, unless the user has. Returns where to listen."""
+        if not tokens.given():
+            os.environ[settings.LOCAL_TOKEN] = tokens.make()
+        return Address(LOOPBACK if self.local else "0.0.0.0", 0)
+
+    @contextmanager
+    def published(self, bound: Address) -> Iterator[None]:
+        address = Address(self.host, bound.port) if bound.is_wildcard else bound
+        note = {"address": str(address), "token": None if tokens.given() else settings.text(settings.LOCAL_TOKEN)}
+        path = self.path
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(prefix=".", dir=path.parent)
+            with open(descriptor, "w") as file:
+                json.dump(note, file)
+            os.replace(draft, path)
+        except OSError as error:
+            raise HetepsError(
+                f"Cannot leave the job's address in {path.parent}: {error.strerror}. Set XDG_STATE_HOME to a folder "
+                f"that all tasks share, or {_OTHERWISE}."
+            ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+    def attend(self, who: str, timeout: float) -> Address:
+        """Wait for the first server's address, and take its token. A file that a killed job has left is passed over."""
+        wait = Wait(line_to(who, [], timeout))
+        while True:
+            note = self._read()
+            if note and _answers(note[0]):
+                if note[1]:
+                    os.environ[settings.LOCAL_TOKEN] = note[1]
+                return note[0]
+            what = f"the first server to answer at {note[0]}" if note else f"the first server to write {self.path}"
+            try:
+                wait.go_on(what)
+            except HetepsError:
+                raise HetepsError(
+                    f"{who} has waited {timeout:g} s for {what}. If that server runs, set XDG_STATE_HOME to a folder "
+                    f"that all tasks share, or {_OTHERWISE}."
+                ) from None
+            time.sleep(_POLL_SECONDS)
+
+    def _read(self) -> tuple[Address, str | None] | None:
+        path = self.path
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            os.listdir(path.parent)  # NFS would go on remembering that the file was not there
+            with path.open() as file:
+                if os.fstat(file.fileno()).st_uid == os.geteuid():  # another user's could name a server of theirs
+                    note = json.load(file)
+                    return Address.parse(note["address"]), note["token"]
+        return None
+
+
+def _answers(address: Address) -> bool:
+    with suppress(OSError), socket.create_connection(address, _PROBE_SECONDS):
+        return True
+    return False

@@ -1,0 +1,93 @@
+"""Engines that give a process only a rank: Horovod's Gloo launcher, Open MPI and Slurm. Each is one row."""
+
+import hashlib
+import socket
+from typing import NamedTuple
+
+from heteps.address import LOOPBACK
+from heteps.cluster import Cluster
+from heteps.engines.meeting import Meeting
+from heteps.engines.task import EMBEDDED, Environment, Task, number
+from heteps.errors import HetepsError
+
+
+class Launcher(NamedTuple):
+    """The names of its variables."""
+
+    title: str
+    rank: str
+    size: str
+    here: str  # equals the size when every task is on this machine
+    job: tuple[str, ...]  # together they are the same in all tasks of one launch, and differ between launches
+    host: str = ""  # what the launcher calls this machine
+    needs: str = ""  # without this one the others are left over from something else
+    unless: str = ""
+
+    def read(self, environment: Environment) -> Task | None:
+        present = all(environment.get(variable) for variable in (self.rank, self.size, self.needs) if variable)
+        return Ranked(self, environment) if present and not environment.get(self.unless) else None
+
+
+HOROVOD = Launcher(
+    "Horovod's launcher",
+    rank="HOROVOD_RANK",
+    size="HOROVOD_SIZE",
+    here="HOROVOD_LOCAL_SIZE",
+    job=("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+    host="HOROVOD_HOSTNAME",
+)
+OPEN_MPI = Launcher(
+    "Open MPI",
+    rank="OMPI_COMM_WORLD_RANK",
+    size="OMPI_COMM_WORLD_SIZE",
+    here="OMPI_COMM_WORLD_LOCAL_SIZE",
+    job=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),  # up to version 4 the first has only 16 bits
+)
+SLURM = Launcher(
+    "Slurm",
+    rank="SLURM_PROCID",
+    size="SLURM_NTASKS",
+    here="SLURM_STEP_TASKS_PER_NODE",
+    job=("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+    needs="SLURM_STEP_ID",  # a batch script has a rank and a size too, but is no task
+    unless="SLURM_PTY_PORT",  # nor is an interactive shell
+)
+
+
+class Ranked(Task):
+    """Ranks run through the servers and then the workers, in the order of the cluster file."""
+
+    def __init__(self, launcher: Launcher, environment: Environment) -> None:
+        self.engine = launcher.title
+        self._rank, self._size = number(environment, launcher.rank), number(environment, launcher.size)
+        if self._rank >= self._size:
+            raise HetepsError(f"{launcher.rank} is {self._rank}, but {launcher.size} is only {self._size}.")
+        self.alone, self.hosts = self._size == 1, self._rank == 0
+        if any(job := [environment.get(variable, "") for variable in launcher.job]):
+            local = environment.get(launcher.here) == str(self._size)
+            host = LOOPBACK if local else environment.get(launcher.host) or socket.gethostname()
+            self.meeting = Meeting(hashlib.sha256(repr(job).encode()).hexdigest()[:24], host, local)
+
+    def implied(self, servers: int | None = None, workers: int | None = None) -> Cluster:
+        servers = servers or (self._size - workers if workers else 1)
+        workers = workers or self._size - servers
+        if min(servers, workers) < 1:
+            raise HetepsError(
+                f"{self.engine} has started {self._size} task(s), which leaves none for a "
+                f"{'server' if servers < 1 else 'worker'}. Start one task for each server and each worker."
+            )
+        return Cluster.of(servers, workers)
+
+    def hosted(self) -> Cluster:
+        return Cluster(servers=EMBEDDED, workers=Cluster.of(1, self._size).workers)
+
+    def member(self, cluster: Cluster) -> str:
+        servers, workers = list(cluster.server_members), list(cluster.worker_members)
+        if cluster == self.hosted():
+            return workers[self._rank]
+        if len(servers) + len(workers) != self._size:
+            raise HetepsError(
+                f"{self.engine} has started {self._size} task(s), but the cluster has {len(servers)} server(s) and "
+                f"{len(workers)} worker(s). Start {len(servers) + len(workers)}, or change the cluster."
+            )
+        return [*servers, *workers][self._rank]
