@@ -1,14 +1,14 @@
 """Adagrad."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,17 @@ class Adagrad(Optimizer):
     def initial(self, slot: str) -> float:
         return self.initial_accumulator_value if slot == "accumulator" else 0.0
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         keep = step.keep(0)
-        factors = tuple(map(np.float32, (step.weight**2, keep, 1 - keep, step.rate, self.epsilon)))
-        _sweep(self._motion(step, 0), factors, weights, slots[0], slots[1], gradient, reply)
+        factors = (step.weight**2, keep, 1 - keep, step.rate, self.epsilon)
+        return self._sweep(_element, factors, step, 0)
 
 
-@kernel
-def _sweep(motion: Any, factors: Any, w: Floats, a: Floats, m: Floats, g: Floats, reply: Floats) -> None:
+@piece
+def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     k_squared, keep, take, rate, epsilon = factors
-    for i in range(w.size):
-        gradient = g[i]
-        a[i] = total = a[i] + k_squared * gradient * gradient
-        fresh = rate * gradient / np.sqrt(total + epsilon)
-        m[i] = direction = flush(keep * m[i] + take * fresh)
-        w[i], reply[i] = move(w[i], direction, fresh, motion)
+    total = old[0] + k_squared * g * g
+    fresh = rate * g / np.sqrt(total + epsilon)
+    direction = flush(keep * old[1] + take * fresh)
+    w, reply = move(w, direction, fresh, motion)
+    return w, reply, (total, direction, ZERO)

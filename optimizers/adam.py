@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -40,22 +40,13 @@ class Adam(Optimizer):
     def scalars(self, iterations: int) -> list[float]:
         return [self.beta_1**iterations, self.beta_2**iterations]
 
-    def update(
-        self,
-        step: Step,
-        scalars: list[float],
-        weights: Floats,
-        slots: Floats,
-        gradient: Floats,
-        reply: Floats,
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.weight
         scalars[0] *= self.beta_1**step.weight
         scalars[1] *= keep_v
         alpha = step.rate * math.sqrt(1 - scalars[1]) / (1 - scalars[0])
-        factors = tuple(map(np.float32, (1 - keep_m, 1 - keep_v, step.weight, alpha, self.epsilon)))
-        peak = slots[2] if self.amsgrad else None
-        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], peak, gradient, reply)
+        factors = (1 - keep_m, 1 - keep_v, step.weight, alpha, self.epsilon)
+        return self._sweep(_element, factors, step, self.beta_1, self.amsgrad)
 
 
 @dataclass(frozen=True)
@@ -66,16 +57,13 @@ class AdamW(Adam):
     weight_decay: float = 0.004
 
 
-@kernel
-def _sweep(
-    motion: Any, factors: Any, w: Floats, m: Floats, v: Floats, peak: Floats | None, g: Floats, reply: Floats
-) -> None:
+@piece
+def _element(amsgrad: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     take_m, take_v, k, alpha, epsilon = factors
-    for i in range(w.size):
-        gradient = g[i]
-        m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
-        v[i] = square = flush(v[i] + take_v * (k * gradient * gradient - v[i]))
-        if peak is not None:
-            peak[i] = square = max(peak[i], square)
-        scale = alpha / (np.sqrt(square) + epsilon)
-        w[i], reply[i] = move(w[i], scale * mean, scale * gradient, motion)
+    m, v, peak = old
+    m = flush(m + take_m * (g - m))
+    v = flush(v + take_v * (k * g * g - v))
+    peak = max(peak, v) if amsgrad else v
+    scale = alpha / (np.sqrt(peak) + epsilon)
+    w, reply = move(w, scale * m, scale * g, motion)
+    return w, reply, (m, v, peak)

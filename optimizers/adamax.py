@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,19 @@ class Adamax(Optimizer):
     def scalars(self, iterations: int) -> list[float]:
         return [self.beta_1**iterations]
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         keep_m, keep_u = step.keep(self.beta_1), self.beta_2**step.weight
         scalars[0] *= self.beta_1**step.weight
         alpha = step.rate / (1 - scalars[0])
-        factors = tuple(map(np.float32, (1 - keep_m, keep_u, math.sqrt(step.weight), alpha, self.epsilon)))
-        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], gradient, reply)
+        factors = (1 - keep_m, keep_u, math.sqrt(step.weight), alpha, self.epsilon)
+        return self._sweep(_element, factors, step, self.beta_1)
 
 
-@kernel
-def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, u: Floats, g: Floats, reply: Floats) -> None:
+@piece
+def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     take_m, keep_u, root_k, alpha, epsilon = factors
-    for i in range(w.size):
-        gradient = g[i]
-        m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
-        u[i] = norm = flush(max(keep_u * u[i], root_k * abs(gradient)))
-        scale = alpha / (norm + epsilon)
-        w[i], reply[i] = move(w[i], scale * mean, scale * gradient, motion)
+    m = flush(old[0] + take_m * (g - old[0]))
+    u = flush(max(keep_u * old[1], root_k * abs(g)))
+    scale = alpha / (u + epsilon)
+    w, reply = move(w, scale * m, scale * g, motion)
+    return w, reply, (m, u, ZERO)

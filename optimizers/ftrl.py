@@ -1,14 +1,14 @@
 """Ftrl: follow the regularized leader."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel
+from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, piece
 from heteps.optimizers.policy import BOLD, CAUTIOUS, Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -47,45 +47,33 @@ class Ftrl(Optimizer):
     def initial(self, slot: str) -> float:
         return self.initial_accumulator_value if slot == "accumulator" else 0.0
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         if np.float32(step.rate) == 0:
-            reply[:] = weights
-            return
+            return self._sweep(_stay, (0.0,), step, 0)
         keep, shrinkage = step.keep(0), 2 * self.l2_shrinkage_regularization_strength
         l1, l2 = self.l1_regularization_strength, 2 * self.l2_regularization_strength + self.beta / step.rate
-        factors = tuple(map(np.float32, (step.weight**2, keep, 1 - keep, step.rate, shrinkage, l1, l2)))
-        power = None if self.learning_rate_power == -0.5 else np.float32(-self.learning_rate_power)
-        _sweep(self._motion(step, 0), factors, power, weights, slots[0], slots[1], slots[2], gradient, reply)
+        factors = (step.weight**2, keep, 1 - keep, step.rate, shrinkage, l1, l2)
+        return self._sweep(_element, (*factors, -self.learning_rate_power), step, 0, self.learning_rate_power == -0.5)
 
 
-@kernel
-def _sweep(
-    motion: Any,
-    factors: Any,
-    power: np.float32 | None,
-    w: Floats,
-    n: Floats,
-    z: Floats,
-    m: Floats,
-    g: Floats,
-    reply: Floats,
-) -> None:
-    """A `power` of None is the square root, which unlike other powers has a vector instruction."""
+@piece
+def _element(root: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
+    """With `root` the power is the square root, which unlike other powers has a vector instruction."""
     decay, stride, lead, along, towards = motion
-    k_squared, keep, take, rate, shrinkage, l1, l2 = factors
-    for i in range(w.size):
-        weight, gradient, before = w[i] - decay * w[i], g[i], n[i]
-        n[i] = after = before + k_squared * gradient * gradient
-        if power is None:
-            old, new = np.sqrt(before), np.sqrt(after)
-        else:
-            old, new = before**power, after**power
-        fresh = gradient + shrinkage * weight
-        m[i] = direction = flush(keep * m[i] + take * fresh)
-        z[i] = linear = z[i] + (stride * (direction + lead * (fresh - direction)) - (new - old) / rate * weight)
-        ahead = linear + along * direction + towards * fresh
-        quadratic = new / rate + l2
-        w[i] = (min(max(linear, -l1), l1) - linear) / quadratic if quadratic else weight
-        reply[i] = (min(max(ahead, -l1), l1) - ahead) / quadratic if quadratic else weight
+    k_squared, keep, take, rate, shrinkage, l1, l2, power = factors
+    n, z, m = old
+    w, total = w - decay * w, n + k_squared * g * g
+    before, after = (np.sqrt(n), np.sqrt(total)) if root else (n**power, total**power)
+    fresh = g + shrinkage * w
+    m = flush(keep * m + take * fresh)
+    z = z + (stride * (m + lead * (fresh - m)) - (after - before) / rate * w)
+    ahead = z + along * m + towards * fresh
+    quadratic = after / rate + l2
+    weight = (min(max(z, -l1), l1) - z) / quadratic if quadratic else w
+    reply = (min(max(ahead, -l1), l1) - ahead) / quadratic if quadratic else w
+    return weight, reply, (total, z, m)
+
+
+@piece
+def _stay(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
+    return w, w, old

@@ -1,6 +1,7 @@
 """Compilation of kernels, and the pieces that they share. Kernels check no bounds: their callers do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -8,24 +9,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
+Factors = tuple[np.float32, ...]
 Motion = tuple[np.float32, np.float32, np.float32, np.float32, np.float32]
+Moments = tuple[np.float32, np.float32, np.float32]
+Updated = tuple[np.float32, np.float32, Moments]  # the true weight, the one to reply with, and the moments
+# A rule's arithmetic: (variant, factors, motion, weight, gradient, moments).
+Element = Callable[[bool, Factors, Motion, np.float32, np.float32, Moments], Updated]
 
+ZERO = np.float32(0)
 _EXPONENT = np.uint32(0x7F800000)
 # State this small has no effect, and would decay into subnormal numbers, which processors handle slowly.
 _NEGLIGIBLE = np.float32(1e-30)
+_PIECES: set[Callable[..., Any]] = set()
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, **options: Any) -> F:
     """Compile for the CPU, outside the GIL, and keep the result on disk."""
-    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
 
 
-@kernel
+def piece(function: F) -> F:
+    """Mark plain Python as a part of kernels. It is compiled with them, for the CPU or for a GPU."""
+    _PIECES.add(function)
+    return function
+
+
+def bound(function: Callable[..., Any], jit: Callable[[Any], Any], constants: Mapping[str, Any]) -> FunctionType:
+    """A copy of `function` that sees `constants` among its globals, and pieces as `jit` compiles them."""
+    scope = {**function.__globals__, **constants}
+    for name in function.__code__.co_names:
+        if isinstance(found := scope.get(name), FunctionType) and found in _PIECES:
+            scope[name] = jit(bound(found, jit, constants))
+    return FunctionType(function.__code__, scope)
+
+
+@piece
 def flush(state: np.float32) -> np.float32:
-    return state if abs(state) > _NEGLIGIBLE else np.float32(0)
+    return state if abs(state) > _NEGLIGIBLE else ZERO
 
 
-@kernel
+@piece
 def move(weight: np.float32, direction: np.float32, fresh: np.float32, motion: Motion) -> tuple[np.float32, np.float32]:
     """The new true weight, and the weight to reply with. `fresh` is the direction of this gradient without momentum."""
     decay, stride, lead, along, towards = motion
@@ -53,7 +77,7 @@ def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
 
 
 @kernel
-def blend(mean: NDArray[np.float32], values: NDArray[np.float32], part: np.float32) -> None:
+def blend(mean: Floats, values: Floats, part: np.float32) -> None:
     """Move a running mean that `part` of the way to `values`."""
     for i in range(mean.size):
         mean[i] += part * (values[i] - mean[i])

@@ -1,14 +1,14 @@
 """Lion: steps of one size, along the sign of a momentum."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,16 @@ class Lion(Optimizer):
     def moments(self) -> tuple[str, ...]:
         return ("momentum",)
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
-        factors = tuple(map(np.float32, (1 - self.beta_1**step.weight, 1 - step.keep(self.beta_2), step.rate)))
-        _sweep(self._motion(step, self.beta_2), factors, weights, slots[0], gradient, reply)
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
+        factors = (1 - self.beta_1**step.weight, 1 - step.keep(self.beta_2), step.rate)
+        return self._sweep(_element, factors, step, self.beta_2)
 
 
-@kernel
-def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, g: Floats, reply: Floats) -> None:
+@piece
+def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     take_1, take_2, rate = factors
-    for i in range(w.size):
-        mean = m[i]
-        change = g[i] - mean
-        m[i] = flush(mean + take_2 * change)
-        direction = rate * np.sign(mean + take_1 * change)
-        w[i], reply[i] = move(w[i], direction, direction, motion)
+    m = old[0]
+    under = m + take_1 * (g - m)
+    direction = rate if under > ZERO else -rate if under < ZERO else ZERO
+    w, reply = move(w, direction, direction, motion)
+    return w, reply, (flush(m + take_2 * (g - m)), ZERO, ZERO)

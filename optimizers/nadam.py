@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 WARM_UP_STEPS = 1000  # from here on, 1 - 0.96^t / 2 rounds to 1
 
@@ -45,9 +45,7 @@ class Nadam(Optimizer):
     def counters(self, iterations: int) -> dict[str, float]:
         return {"_u_product": self.scalars(iterations)[0]}
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         end = step.time + step.weight
         u, u_next = (step.keep(self.beta_1 * _warm_up(time)) for time in (end, end + 1))
         keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.weight
@@ -56,20 +54,19 @@ class Nadam(Optimizer):
         unbias = 1 / math.sqrt(1 - scalars[1])
         of_m = step.rate * u_next / (1 - scalars[0] * u_next)
         of_g = step.rate * (1 - u) / (1 - scalars[0])
-        factors = tuple(map(np.float32, (1 - keep_m, 1 - keep_v, step.weight, of_m, of_g, unbias, self.epsilon)))
-        _sweep(self._motion(step, self.beta_1), factors, weights, slots[0], slots[1], gradient, reply)
+        factors = (1 - keep_m, 1 - keep_v, step.weight, of_m, of_g, unbias, self.epsilon)
+        return self._sweep(_element, factors, step, self.beta_1)
 
 
 def _warm_up(time: float) -> float:
     return 1 - math.pow(0.96, time) / 2
 
 
-@kernel
-def _sweep(motion: Any, factors: Any, w: Floats, m: Floats, v: Floats, g: Floats, reply: Floats) -> None:
+@piece
+def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     take_m, take_v, k, of_m, of_g, unbias, epsilon = factors
-    for i in range(w.size):
-        gradient = g[i]
-        m[i] = mean = flush(m[i] + take_m * (gradient - m[i]))
-        v[i] = square = flush(v[i] + take_v * (k * gradient * gradient - v[i]))
-        scale = np.float32(1) / (unbias * np.sqrt(square) + epsilon)
-        w[i], reply[i] = move(w[i], scale * (of_m * mean + of_g * gradient), scale * (of_m + of_g) * gradient, motion)
+    m = flush(old[0] + take_m * (g - old[0]))
+    v = flush(old[1] + take_v * (k * g * g - old[1]))
+    scale = np.float32(1) / (unbias * np.sqrt(v) + epsilon)
+    w, reply = move(w, scale * (of_m * m + of_g * g), scale * (of_m + of_g) * g, motion)
+    return w, reply, (m, v, ZERO)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Rule
+from heteps.optimizers.rule import Rule
+from heteps.optimizers.sweeps import Formula, Sweep
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,14 @@ class AddDelta(Rule):
     name = "delta"
     forget: float = 0.0
 
-    def apply(
-        self,
-        step: Step,
-        scalars: list[float],
-        weights: Floats,
-        slots: Floats,
-        gradient: Floats,
-        reply: Floats,
-    ) -> None:
-        weights += gradient - np.float32(self.forget) * weights if self.forget else gradient
-        reply[:] = weights
+    def sweep(self, step: Step, scalars: list[float]) -> Sweep:
+        return Sweep(Formula(_add, bool(self.forget)), (np.float32(self.forget),))
+
+
+@piece
+def _add(forgets: bool, factors: Factors, motion: Motion, w: np.float32, delta: np.float32, old: Moments) -> Updated:
+    w = w + (delta - factors[0] * w if forgets else delta)
+    return w, w, old
 
 
 @dataclass(frozen=True)

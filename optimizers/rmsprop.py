@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -37,29 +37,24 @@ class RMSprop(Optimizer):
     def moments(self) -> tuple[str, ...]:
         return ("velocity", "momentum" if self.momentum else "smoothing", "average_gradient")[: 2 + self.centered]
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         keep = step.keep(self.momentum)
         gain = step.rate / (1 - self.momentum)
         take_v, root_k = 1 - self.rho**step.weight, math.sqrt(step.weight)
-        factors = tuple(map(np.float32, (take_v, root_k, keep, 1 - keep, gain, self.epsilon)))
-        center = slots[2] if self.centered else None
-        _sweep(self._motion(step, self.momentum), factors, weights, slots[0], slots[1], center, gradient, reply)
+        factors = (take_v, root_k, keep, 1 - keep, gain, self.epsilon)
+        return self._sweep(_element, factors, step, self.momentum, self.centered)
 
 
-@kernel
-def _sweep(
-    motion: Any, factors: Any, w: Floats, v: Floats, m: Floats, a: Floats | None, g: Floats, reply: Floats
-) -> None:
+@piece
+def _element(centered: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     take, root_k, keep, take_m, gain, epsilon = factors
-    for i in range(w.size):
-        gradient = g[i]
-        scaled = root_k * gradient
-        v[i] = square = flush(v[i] + take * (scaled * scaled - v[i]))
-        if a is not None:
-            a[i] = mean = flush(a[i] + take * (scaled - a[i]))
-            square = max(square - mean * mean, np.float32(0))  # rounding can take it below 0
-        fresh = gain * gradient / np.sqrt(square + epsilon)
-        m[i] = direction = flush(keep * m[i] + take_m * fresh)
-        w[i], reply[i] = move(w[i], direction, fresh, motion)
+    v, m, a = old
+    scaled = root_k * g
+    v = square = flush(v + take * (scaled * scaled - v))
+    if centered:
+        a = flush(a + take * (scaled - a))
+        square = max(v - a * a, ZERO)  # rounding can take it below 0
+    fresh = gain * g / np.sqrt(square + epsilon)
+    m = flush(keep * m + take_m * fresh)
+    w, reply = move(w, m, fresh, motion)
+    return w, reply, (v, m, a)

@@ -1,6 +1,7 @@
 """What every update rule provides."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from numbers import Real
 from typing import Any, ClassVar
@@ -9,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import Motion, kernel
+from heteps.optimizers import sweeps
+from heteps.optimizers.kernels import Element, Floats
 from heteps.optimizers.policy import BOLD, Step
-
-Floats = NDArray[np.float32]
+from heteps.optimizers.sweeps import ABSENT, Formula, Sweep
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,15 @@ class Rule:
         """The state that is not per element, as it stands after so many ordinary steps."""
         return []
 
+    def sweep(self, step: Step, scalars: list[float]) -> Sweep:
+        """Update `scalars` in place, and say what the push does to each element, wherever those are kept."""
+        raise NotImplementedError
+
     def apply(
-        self,
-        step: Step,
-        scalars: list[float],
-        weights: Floats,
-        slots: Floats,
-        gradient: Floats,
-        reply: Floats,
+        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
     ) -> None:
         """Update `scalars`, `weights` and `slots` (a row each) in place, and fill `reply`."""
-        raise NotImplementedError
+        sweeps.sweep(self.sweep(step, scalars), weights, slots, gradient, reply)
 
     def to_wire(self) -> dict[str, Any]:
         return {"name": self.name, "settings": asdict(self)}
@@ -71,12 +70,17 @@ class Optimizer(Rule):
 
     @property
     def moments(self) -> tuple[str, ...]:
-        """The slots that `update` is given."""
+        """The slots that its arithmetic is given, in order. There are at most three."""
         raise NotImplementedError
 
     @property
     def slots(self) -> tuple[str, ...]:
         return (*self.moments, "average") if self.use_ema else self.moments
+
+    @property
+    def row_slots(self) -> tuple[str, ...]:
+        """The state of a table's row. Rows have no lag, so they need nothing that only smooths."""
+        return tuple(name for name in self.moments if name != "smoothing")
 
     @property
     def caution(self) -> float:
@@ -87,30 +91,43 @@ class Optimizer(Rule):
         """The scalar variables of the Keras optimizer, by attribute, after so many steps."""
         return {}
 
-    def update(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
-        """`apply`, without the moving average of the weights."""
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
+        """`sweep`, without the moving average of the weights."""
         raise NotImplementedError
 
-    def apply(
-        self, step: Step, scalars: list[float], weights: Floats, slots: Floats, gradient: Floats, reply: Floats
-    ) -> None:
-        self.update(step, scalars, weights, slots, gradient, reply)
-        if self.use_ema:
-            _average(np.float32(self.ema_momentum**step.weight if step.time else 0), weights, slots[-1])
-            every = self.ema_overwrite_frequency
-            if every and (step.time + step.weight) // every > step.time // every:
-                reply[:] = weights[:] = slots[-1]
+    def sweep(self, step: Step, scalars: list[float]) -> Sweep:
+        job = self.update(step, scalars)
+        if not self.use_ema:
+            return job
+        every = self.ema_overwrite_frequency
+        return job._replace(
+            formula=job.formula._replace(averaged=True),
+            keep=np.float32(self.ema_momentum**step.weight if step.time else 0),
+            overwrite=bool(every and (step.time + step.weight) // every > step.time // every),
+        )
 
-    def _motion(self, step: Step, beta: float) -> Motion:
-        """What `move` needs, for a momentum of `beta`."""
+    def apply_rows(
+        self, step: Step, scalars: list[float], rows: Floats, at: NDArray[np.int64], gradient: Floats
+    ) -> None:
+        """Update `scalars` once, and each `rows[at[i]]` with `gradient[i]` as `apply` would at lag 0.
+
+        A row is its weights and then its `row_slots`. `at` has no repeats.
+        """
+        slots = self.row_slots
+        if rows.shape[1] != 1 + len(slots) or gradient.shape != (at.size, rows.shape[2]):
+            raise ValueError(f"Gradients of {gradient.shape} do not fit {at.size} rows of {rows.shape[1:]}.")
+        if at.size and not 0 <= at.min() <= at.max() < len(rows):
+            raise ValueError(f"A row to update is not among the {len(rows)} that there are.")
+        job = self.update(step._replace(lag=0.0), scalars)
+        places = tuple(1 + slots.index(name) if name in slots else ABSENT for name in self.moments)
+        sweeps.sweep_rows(job._replace(formula=job.formula._replace(places=places)), rows, at, gradient)
+
+    def _sweep(
+        self, element: Element, factors: Iterable[float], step: Step, beta: float, variant: bool = False
+    ) -> Sweep:
+        """The sweep of `element`, with the motion that `move` needs for a momentum of `beta`."""
         stride, lead, along, towards = step.path(beta, self.caution)
         decay = stride * step.rate * self.weight_decay
-        return np.float32(decay), np.float32(stride), np.float32(lead), np.float32(along), np.float32(towards)
-
-
-@kernel
-def _average(keep: np.float32, w: Floats, average: Floats) -> None:
-    for i in range(w.size):
-        average[i] = keep * average[i] + (np.float32(1) - keep) * w[i]
+        motion = np.float32(decay), np.float32(stride), np.float32(lead), np.float32(along), np.float32(towards)
+        formula = Formula(element, variant, tuple(range(len(self.moments))))
+        return Sweep(formula, tuple(map(np.float32, factors)), motion)

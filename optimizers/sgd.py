@@ -1,14 +1,14 @@
 """Gradient descent, with or without momentum."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import flush, kernel, move
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
 from heteps.optimizers.policy import CAUTIOUS, Step
-from heteps.optimizers.rule import Floats, Optimizer
+from heteps.optimizers.rule import Optimizer
+from heteps.optimizers.sweeps import Sweep
 
 
 @dataclass(frozen=True)
@@ -37,25 +37,16 @@ class SGD(Optimizer):
     def caution(self) -> float:
         return CAUTIOUS
 
-    def update(
-        self,
-        step: Step,
-        scalars: list[float],
-        weights: Floats,
-        slots: Floats,
-        gradient: Floats,
-        reply: Floats,
-    ) -> None:
+    def update(self, step: Step, scalars: list[float]) -> Sweep:
         keep = step.keep(self.momentum)
-        factors = tuple(map(np.float32, (keep, 1 - keep, step.rate / (1 - self.momentum))))
-        nesterov = self.nesterov and self.momentum > 0
-        _sweep(self._motion(step, self.momentum), factors, nesterov, weights, slots[0], gradient, reply)
+        factors = (keep, 1 - keep, step.rate / (1 - self.momentum))
+        return self._sweep(_element, factors, step, self.momentum, self.nesterov and self.momentum > 0)
 
 
-@kernel
-def _sweep(motion: Any, factors: Any, nesterov: bool, w: Floats, m: Floats, g: Floats, reply: Floats) -> None:
+@piece
+def _element(nesterov: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     keep, take, gain = factors
-    for i in range(w.size):
-        fresh = gain * g[i]
-        m[i] = velocity = flush(keep * m[i] - take * fresh)
-        w[i], reply[i] = move(w[i], take * fresh - keep * velocity if nesterov else -velocity, fresh, motion)
+    fresh = gain * g
+    m = flush(keep * old[0] - take * fresh)
+    w, reply = move(w, take * fresh - keep * m if nesterov else -m, fresh, motion)
+    return w, reply, (m, ZERO, ZERO)

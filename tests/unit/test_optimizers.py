@@ -11,6 +11,7 @@ from heteps.errors import HetepsError
 from heteps.optimizers.adam import Adam, AdamW
 from heteps.optimizers.batches import batch_sizes, expected_lag
 from heteps.optimizers.kernels import all_finite, copy_finite
+from heteps.optimizers.policy import Step
 from heteps.optimizers.sgd import SGD
 from heteps.servers.shard import Shard
 from tests.unit.shards import assign, pull, push, spec
@@ -94,6 +95,41 @@ def test_one_worker_follows_the_textbook_across_a_move_to_another_shard(rule):
         clock = shard.handle(sent)["clock"]
         assert sent.into[0].view(np.float32).tolist() == pull(shard, 4).tolist()
     np.testing.assert_allclose(pull(shard, 4), textbook(rule, 0.01), rtol=1e-5, atol=2e-6)
+
+
+ROW_RULES = [(name, {}) for name in optimizers.OPTIMIZERS] + [
+    ("sgd", {"momentum": 0.5, "nesterov": True}),
+    ("adam", {"amsgrad": True}),
+    ("rmsprop", {"centered": True}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), ROW_RULES, ids=str)
+def test_chosen_rows_are_updated_as_dense_weights_are_at_lag_0_and_the_others_stay(name, settings):
+    rule, random, width = optimizers.named(name, settings), np.random.default_rng(0), 19
+    dense = np.array([[[rule.initial(slot)] * width for slot in ("", *rule.slots)]] * 6, np.float32)
+    dense[:, 0] = random.normal(size=(6, width))
+    kept = [0, *(1 + rule.slots.index(slot) for slot in rule.row_slots)]
+    rows, scalars, time = np.ascontiguousarray(dense[:, kept]), rule.scalars(0), 0.0
+    assert "smoothing" not in rule.row_slots
+    for weight, at in [(1.0, [4, 0, 2]), (0.5, []), (1.25, [2, 5]), (0.3, [0, 2, 4, 5])]:
+        step, before = Step(0.01, weight, 3.0, 0.0, time), list(scalars)
+        gradient = random.normal(size=(len(at), width)).astype(np.float32)
+        rule.apply_rows(step._replace(lag=2.0), scalars, rows, np.array(at, np.int64), gradient)
+        for index, values in zip(at, gradient, strict=True):
+            rule.apply(step, list(before), dense[index, 0], dense[index, 1:], values, np.empty_like(values))
+        rule.sweep(step, before)
+        np.testing.assert_array_equal(rows, dense[:, kept])
+        assert scalars == before
+        time += weight
+
+
+@pytest.mark.parametrize(("slots", "at", "width"), [(2, [3], 4), (2, [-1], 4), (1, [0], 4), (2, [0], 5)])
+def test_rows_that_do_not_fit_never_reach_a_kernel(slots, at, width):
+    rows, gradient, scalars = np.zeros((3, 1 + slots, 4), np.float32), np.ones((1, width), np.float32), [1.0, 1.0]
+    with pytest.raises(ValueError, match="row"):
+        Adam().apply_rows(Step(0.01, 1.0, 0.0, 0.0), scalars, rows, np.array(at), gradient)
+    assert scalars == [1.0, 1.0]
 
 
 @given(st.lists(st.floats(width=32), max_size=40))

@@ -1,0 +1,132 @@
+"""The loops around a rule's arithmetic, which is written once, for one element, and their compilation for the CPU."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps.optimizers.kernels import ZERO, Element, Factors, Floats, Motion, bound, kernel, piece
+
+ABSENT = -1
+STILL: Motion = (ZERO,) * 5
+
+
+class Formula(NamedTuple):
+    """All that is constant in a compiled loop."""
+
+    element: Element
+    variant: bool = False  # for a setting that changes the arithmetic, and not only a factor
+    places: tuple[int, ...] = ()  # the slot of each of the element's moments. One that is ABSENT reads as 0
+    averaged: bool = False  # whether the last slot is a moving average of the weights
+
+
+class Sweep(NamedTuple):
+    """What one push does to every element."""
+
+    formula: Formula
+    factors: Factors
+    motion: Motion = STILL
+    keep: np.float32 = ZERO  # of the moving average
+    overwrite: bool = False  # whether the weights become their moving average
+
+
+def sweep(job: Sweep, weights: Floats, slots: Floats, gradient: Floats, reply: Floats) -> None:
+    _for_cpu(_dense, job.formula)(job.factors, job.motion, job.keep, job.overwrite, weights, slots, gradient, reply)
+
+
+def sweep_rows(job: Sweep, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:
+    _for_cpu(_sparse, job.formula)(job.factors, job.motion, rows, at, gradient)
+
+
+def specialized(loop: Callable[..., None], formula: Formula, jit: Callable[[Any], Any]) -> FunctionType:
+    """`loop` for one formula, with every piece that it calls compiled by `jit`."""
+    first, second, third = (*formula.places, *[ABSENT] * (3 - len(formula.places)))
+    constants = {"FIRST": first, "SECOND": second, "THIRD": third, "VARIANT": formula.variant}
+    return bound(loop, jit, constants | {"ELEMENT": formula.element, "AVERAGED": formula.averaged})
+
+
+# `specialized` gives these their values.
+ELEMENT: Any = None
+FIRST = SECOND = THIRD = ABSENT
+VARIANT = AVERAGED = False
+
+
+@piece
+def update(
+    indices: Iterable[int],
+    factors: Factors,
+    motion: Motion,
+    keep: np.float32,
+    overwrite: bool,
+    weights: Floats,
+    slots: Floats,
+    gradient: Floats,
+    reply: Floats,
+) -> None:
+    """`reply` may be `gradient`."""
+    for i in indices:
+        weight, ahead = _advance(factors, motion, weights[i], gradient[i], slots, i)
+        if AVERAGED:
+            last = slots.shape[0] - 1
+            slots[last, i] = average = keep * slots[last, i] + (np.float32(1) - keep) * weight
+            if overwrite:
+                weight = ahead = average
+        weights[i], reply[i] = weight, ahead
+
+
+@piece
+def _advance(
+    factors: Factors, motion: Motion, weight: np.float32, gradient: np.float32, slots: Floats, i: int
+) -> tuple[np.float32, np.float32]:
+    before = (
+        ZERO if FIRST == ABSENT else slots[FIRST, i],
+        ZERO if SECOND == ABSENT else slots[SECOND, i],
+        ZERO if THIRD == ABSENT else slots[THIRD, i],
+    )
+    weight, ahead, after = ELEMENT(VARIANT, factors, motion, weight, gradient, before)
+    if FIRST != ABSENT:
+        slots[FIRST, i] = after[0]
+    if SECOND != ABSENT:
+        slots[SECOND, i] = after[1]
+    if THIRD != ABSENT:
+        slots[THIRD, i] = after[2]
+    return weight, ahead
+
+
+def _dense(
+    factors: Factors,
+    motion: Motion,
+    keep: np.float32,
+    overwrite: bool,
+    weights: Floats,
+    slots: Floats,
+    gradient: Floats,
+    reply: Floats,
+) -> None:
+    update(range(weights.size), factors, motion, keep, overwrite, weights, slots, gradient, reply)
+
+
+def _sparse(factors: Factors, motion: Motion, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:
+    """The formula's places count the weights, which come first in a row."""
+    for n in range(at.size):
+        row = rows[at[n]]
+        for i in range(rows.shape[2]):
+            row[0, i] = _advance(factors, motion, row[0, i], gradient[n, i], row, i)[0]
+
+
+@functools.cache
+def _for_cpu(loop: Callable[..., None], formula: Formula) -> Callable[..., None]:
+    """Numba's cache on disk knows a function by its name and its own file, so the name stands for all the rest."""
+    function = specialized(loop, formula, numba.njit(inline="always"))  # a loop with a call in it is not vectorised
+    digest = hashlib.sha256(repr((formula.element.__qualname__, *formula[1:])).encode())
+    for source in (formula.element, bound):
+        digest.update(Path(inspect.getfile(source)).read_bytes())
+    function.__qualname__ = f"{loop.__name__}_{formula.element.__module__.split('.')[-1]}_{digest.hexdigest()[:12]}"
+    return kernel(function, _nrt=False)  # nor is one that counts references to its arrays
