@@ -4,6 +4,7 @@ import typer
 
 from heteps.cli.drain import drain
 from heteps.cli.export import export
+from heteps.cli.node import node
 from heteps.cli.plan import plan
 from heteps.cli.render import render
 from heteps.cli.run import run
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(context_settings={"allow_interspersed_args": False})(node)
 app.command(context_settings={"allow_interspersed_args": False})(render)
 app.command()(server)
 app.command()(plan)
