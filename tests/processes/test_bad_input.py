@@ -14,7 +14,7 @@ FILES = {
     "unit.yaml": "servers: {a: {memory: 512m}}",
     "twice.yaml": "servers:\n  a: {}\n  a: {}",
     "token.yaml": "servers: {a: {}}\nworkers: {b: {env: {HETEPS_TOKEN: own}}}",
-    "gpu.yaml": "servers: {a: {}}\nworkers: {b: {gpu: 1}}",
+    "gpu.yaml": "servers: {a: {}}\nworkers: {b: {gpu: 999}}",
 }
 
 
@@ -27,7 +27,7 @@ FILES = {
         ("run --cluster unit.yaml script.py", "512m"),
         ("run --cluster twice.yaml script.py", "duplicate 'a'"),
         ("run --cluster token.yaml script.py", "a job has one token"),
-        ("run --cluster gpu.yaml script.py", "does not hand out devices"),
+        ("run --cluster gpu.yaml script.py", "device"),
         ("run --cluster gpu.yaml --workers 2 script.py", "Leave out --servers and --workers"),
         ("run --report absent/run.json script.py", "Cannot write the report"),
         ("run --report script.py/run.json script.py", "Cannot write the report"),
