@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from heteps import settings
 from heteps.address import Address
 from heteps.errors import HetepsError
-from heteps.links import handshake, rpc, shared_memory, tls, tokens, watchdog
+from heteps.links import handshake, health, rpc, shared_memory, tls, tokens, watchdog
 from heteps.links.conversation import Conversation, Service
 from heteps.links.pool import Pool
 from heteps.links.sockets import SocketStream, hang_up
@@ -43,6 +43,7 @@ class Listener:
         self._complaints: set[tuple[str, str]] = set()
         self._closed = threading.Event()
         with ExitStack() as stack:
+            self._watchdog = stack.enter_context(closing(watchdog.Watchdog()))
             try:
                 self._bind(address, stack)
             except (OSError, RuntimeError) as error:
@@ -51,7 +52,6 @@ class Listener:
                     f"Cannot listen on {address}: {why}. Give --listen another address, or port 0 for any free port."
                 ) from None
             stack.enter_context(tokens.announced(self.address, self._token))
-            self._watchdog = stack.enter_context(closing(watchdog.Watchdog()))
             self._grpc.start()
             self._open = stack.pop_all()
         self._acceptors = [spawn(self._accept, listening) for listening in self._sockets]
@@ -79,7 +79,8 @@ class Listener:
         if shared_memory.AVAILABLE:
             self._hello["shm"] = f"heteps-{secrets.token_hex(16)}"
             self._sockets.append(stack.enter_context(shared_memory.listen(self._hello["shm"])))
-        self._grpc, port = rpc.bind(Address(host, address.port), self._tls, self._converse)
+        probes = {health.SERVICE: health.methods(self._closed, self._watchdog)}
+        self._grpc, port = rpc.bind(Address(host, address.port), self._tls, self._converse, probes)
         self.address = Address(host, port)
 
     def _answer(self, request: Request) -> Header:

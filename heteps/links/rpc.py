@@ -3,10 +3,10 @@
 import os
 import queue
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
 
 # Read as gRPC loads. It would log a line in every member whenever a server leaves.
@@ -22,6 +22,17 @@ from heteps.message import PIECE_BYTES, Readable, pieces
 
 # From one stream, who is at its other end and how to cut it, to the pieces that are written on it.
 Converse = Callable[[Readable, str, Callable[[], object]], Generator[Sequence[memoryview], None, None]]
+
+
+class Call(NamedTuple):
+    """What a method of another service may do with its call."""
+
+    active: Callable[[], bool]
+    cut: Callable[[], object]
+    refuse: Callable[[str], object]  # with the name of a gRPC status code
+
+
+Method = Callable[[Iterator[bytes], Call], Iterator[bytes]]
 
 _SERVICE, _METHOD = "heteps.Server", "Exchange"
 _OPTIONS = [
@@ -119,8 +130,10 @@ class GrpcStream(_ChunkReader):
         return b""
 
 
-def bind(address: Address, tls: Tls | None, converse: Converse) -> tuple[grpc.Server, int]:
-    """A server that is yet to be started, and its port."""
+def bind(
+    address: Address, tls: Tls | None, converse: Converse, others: Mapping[str, Mapping[str, Method]]
+) -> tuple[grpc.Server, int]:
+    """A server that is yet to be started, and its port. `others` are the methods of further services, by name."""
 
     def exchange(chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         who = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
@@ -131,7 +144,20 @@ def bind(address: Address, tls: Tls | None, converse: Converse) -> tuple[grpc.Se
 
     methods: dict[str, Any] = {_METHOD: grpc.stream_stream_rpc_method_handler(exchange)}
     handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
+    for service, named in others.items():
+        handlers.append(grpc.method_handlers_generic_handler(service, {k: _handler(m) for k, m in named.items()}))
     server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=_OPTIONS + _SERVER_OPTIONS)
     if tls:
         return server, server.add_secure_port(str(address), tls.server_credentials())
     return server, server.add_insecure_port(str(address))
+
+
+def _handler(method: Method) -> Any:
+    """A stream even for a single request, which is the same on the wire: gRPC would wait for that one for ever."""
+
+    def handle(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        call = Call(context.is_active, context.cancel, lambda code: context.set_code(grpc.StatusCode[code]))
+        with suppress(grpc.RpcError):
+            yield from method(requests, call)
+
+    return grpc.stream_stream_rpc_method_handler(handle)
