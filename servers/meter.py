@@ -1,0 +1,45 @@
+"""A server's traffic and load. Whoever runs the server says when it has a request in hand."""
+
+import threading
+
+from heteps.effects import Now
+from heteps.message import Request
+
+
+class Meter:
+    """Only requests with buffers count. Any thread may call it."""
+
+    def __init__(self, now: Now) -> None:
+        self._now, self._lock = now, threading.Lock()
+        self._in_hand, self._since = 0, now()
+        self._received = self._sent = 0
+        self._busy = self._queued = 0.0  # seconds with any request in hand, and their sum over the requests
+
+    def begin(self, request: Request) -> None:
+        """It has fully arrived, and now waits its turn or is applied."""
+        if request.buffers or request.into:
+            with self._lock:
+                self._advance(1)
+                for buffer in request.buffers:
+                    self._received += buffer.size
+                for buffer in request.into:
+                    self._sent += buffer.size
+
+    def end(self, request: Request) -> None:
+        if request.buffers or request.into:
+            with self._lock:
+                self._advance(-1)
+
+    def reading(self) -> dict[str, float]:
+        """Sums that only grow, and the time `at` which they held."""
+        with self._lock:
+            self._advance(0)
+            traffic = {"received": self._received, "sent": self._sent}
+            return {"at": self._since, "busy": self._busy, "queued": self._queued, **traffic}
+
+    def _advance(self, change: int) -> None:
+        now = self._now()
+        if self._in_hand:
+            self._busy += now - self._since
+            self._queued += (now - self._since) * self._in_hand
+        self._in_hand, self._since = self._in_hand + change, now
