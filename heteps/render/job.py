@@ -1,5 +1,6 @@
 """What every target is made from: the groups in their order, and the command that each member runs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ MIB = 1 << 20
 PROCESS_BYTES = 256 * MIB  # what a server needs beside its shards and buffers
 PLACING = ("node_selector", "affinity", "beside")
 
+_THREADS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _SECRET = "a job has one token, which must not be written into a file that others can read"
 _RESERVED = {
     **dict.fromkeys((settings.TOKEN, settings.TOKEN_FILE, settings.LOCAL_TOKEN), _SECRET),
@@ -37,6 +39,12 @@ class Part(NamedTuple):
     @property
     def devices(self) -> dict[devices.Kind, int]:
         return devices.asked(self.name, self.group)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Libraries size their thread pools by the whole machine, of which a worker may have a small part."""
+        threads = dict.fromkeys(_THREADS, str(math.ceil(self.group.cpu))) if self.group.cpu and not self.serves else {}
+        return {"PYTHONUNBUFFERED": "1", **threads, **self.group.env}
 
     @property
     def where(self) -> str:

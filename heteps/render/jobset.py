@@ -1,6 +1,7 @@
 """A JobSet, alone or inside a runtime of Kubeflow Trainer. Each group is one indexed Job."""
 
 from heteps import settings
+from heteps.engines.task import FIRST_PORT
 from heteps.render import names, pods
 from heteps.render.job import Job, Part, Rendered
 from heteps.render.manifests import Object
@@ -64,7 +65,7 @@ def _job(job: Job, part: Part) -> Object:
 def _variables(job: Job, part: Part) -> list[Object]:
     """The Job's controller would add the index too, but last, where no other variable could refer to it."""
     hosts = (_host(job, server, index) for server in job.servers for index in range(server.group.replicas))
-    addresses = [f"{host}.{job.cluster.name}:{pods.PORT}" for host in hosts][:_MOST_ADDRESSES]
+    addresses = [f"{host}.{job.cluster.name}:{FIRST_PORT}" for host in hosts][:_MOST_ADDRESSES]
     return [
         pods.from_field(_INDEX, "metadata.annotations['batch.kubernetes.io/job-completion-index']"),
         {"name": settings.NAME, "value": f"{part.name}-$({_INDEX})"},

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
 from heteps import settings
+from heteps.engines.task import FIRST_PORT
 from heteps.errors import HetepsError
 from heteps.render import affinity, names
 from heteps.render.job import Job, Part, Rendered
 from heteps.render.manifests import Object, creating, literal, quantity, written
 
-PORT = 7070
 CHECKPOINTS = "/checkpoints"
 # Longer than Kubernetes ever waits to replace a pod, so that a late worker still hears that the job is over.
 LINGER = {"linger": "900"}
@@ -85,7 +85,7 @@ def template(
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if part.serves:
-        main |= {"ports": [{"name": port, "containerPort": PORT}], **_probes(job, part)}
+        main |= {"ports": [{"name": port, "containerPort": FIRST_PORT}], **_probes(job, part)}
     spec = {
         "containers": [main],
         "volumes": list(volumes.values()),
@@ -125,12 +125,12 @@ def _volumes(job: Job) -> dict[str, Object]:
 
 
 def _values(job: Job, part: Part) -> dict[str, str]:
-    values = {"PYTHONUNBUFFERED": "1"}
+    values = {}
     if job.tls_secret:
         files = {settings.TLS_CA: "ca.crt", settings.TLS_CERT: "tls.crt", settings.TLS_KEY: "tls.key"}
         values |= {variable: f"{_TLS}/{name}" for variable, name in files.items()}
         values |= {settings.TLS_NAME: job.cluster.name, settings.TLS_MUTUAL: "1"}
-    return values | part.group.env
+    return values | part.variables
 
 
 def _variables(job: Job, part: Part) -> list[Object]:
@@ -153,7 +153,10 @@ def _resources(part: Part) -> Object:
 
 def _probes(job: Job, part: Part) -> Object:
     """The kubelet's gRPC probe cannot do TLS, so an open port must then do."""
-    action = {"tcpSocket" if _values(job, part).get(settings.TLS_CA) else "grpc": {"port": PORT}, "timeoutSeconds": 5}
+    action = {
+        "tcpSocket" if _values(job, part).get(settings.TLS_CA) else "grpc": {"port": FIRST_PORT},
+        "timeoutSeconds": 5,
+    }
     return {
         "startupProbe": action | {"periodSeconds": 2, "failureThreshold": 150},
         "readinessProbe": action | {"periodSeconds": 10, "failureThreshold": 3},

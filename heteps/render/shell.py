@@ -25,8 +25,8 @@ def quote(text: str) -> str:
 
 def member(job: Job, part: Part, program: str) -> str:
     """Replaces the shell with a member of `part`. `program` is the shell's words for heteps."""
-    variables = [quote(f"{name}={value}") for name, value in part.group.env.items()]
-    words = [*(["env", "--", *variables] if variables else []), program, "node"]
+    variables = [quote(f"{name}={value}") for name, value in part.variables.items()]
+    words = ["env", "--", *variables, program, "node"]
     words += ["--cluster", f'<(printf %s "${CLUSTER}")', *map(quote, job.arguments())]
     return within_limit(f"exec {' '.join(words)}", f"The command of {part.where}")
 

@@ -1,6 +1,6 @@
 """A TFJob, with one replica type for each group."""
 
-from heteps.render import names, pods
+from heteps.render import names, pods, typed
 from heteps.render.job import Job, Part, Rendered
 from heteps.render.manifests import Object
 
@@ -8,6 +8,7 @@ from heteps.render.manifests import Object
 def tfjob(job: Job) -> Rendered:
     pods.check(job)
     types = _types("PS", job.servers) | _types("Worker", job.workers)
+    typed.check_found(job, types, "TFJob")
     for name, part in types.items():
         pod = f"{job.cluster.name}-{name.lower()}-{part.group.replicas - 1}"
         names.check_length(pod, f"A pod of {part.where}", "the job's name")

@@ -1,12 +1,13 @@
 """A tony.xml, with one job type for each group."""
 
+import itertools
 import math
 from string import ascii_lowercase
 from xml.etree import ElementTree
 
 from heteps import devices
 from heteps.errors import HetepsError
-from heteps.render import shell
+from heteps.render import shell, typed
 from heteps.render.job import MIB, Job, Part, Rendered
 
 _ADVICE = " Written by heteps render. Give every task the job's token, in HETEPS_TOKEN or HETEPS_TOKEN_FILE. "
@@ -14,6 +15,7 @@ _ADVICE = " Written by heteps render. Give every task the job's token, in HETEPS
 
 def tony(job: Job) -> Rendered:
     types = _types("ps", job.servers) | _types("worker", job.workers)
+    typed.check_found(job, types, "TonY")
     settings = {
         "application.name": _plain(job.cluster.name, "name"),
         "application.framework": "tensorflow",
@@ -40,11 +42,9 @@ def tony(job: Job) -> Rendered:
 
 def _types(role: str, parts: list[Part]) -> dict[str, Part]:
     """A type is made of letters alone. These sort in the file's order."""
-    width = next(width for width in range(1, 9) if len(parts) <= 26**width)
-    return {
-        role + "".join(ascii_lowercase[number // 26**place % 26] for place in reversed(range(width))): part
-        for number, part in enumerate(parts)
-    }
+    width = next(width for width in itertools.count(1) if len(parts) <= 26**width)
+    suffixes = itertools.product(ascii_lowercase, repeat=width)
+    return {role + "".join(suffix): part for suffix, part in zip(suffixes, parts, strict=False)}
 
 
 def _task(job: Job, part: Part) -> dict[str, str]:
