@@ -1,19 +1,20 @@
 """Who is in the job, who is missing or lost, each worker's rank, and who is chief."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from heteps.cluster import Cluster, Group, ServerGroup, WorkerGroup
+from heteps.coordinator.ranks import Place, ordered, place_on
 from heteps.errors import HetepsError, suggestion
 from heteps.message import Header
 from heteps.placement import Capacity
 
 G = TypeVar("G")
 
-_RECORDED = ("name", "role", "incarnation", "joined", "state", "rank", "stale", "not_finite")
-_OF_PROCESS = ("token", "pid", "host", "address", "memory", "bandwidth", "share", "machine_memory")
+_RECORDED = ("name", "role", "incarnation", "joined", "state", "rank", "place", "stale", "not_finite")
+_OF_PROCESS = ("token", "pid", "host", "devices", "address", "memory", "bandwidth", "share", "machine_memory")
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Member:
     joined: Header  # what it has said of itself
     state: str = "joined"  # or draining, lost or left. One that is lost may come back
     rank: int | None = None
+    place: Sequence[Any] | None = None  # a Place, or the list that the record has made of it
     stale: int = 0  # pushes that were refused, under this name
     not_finite: int = 0  # likewise, before this process
     seen: float = 0.0
@@ -75,10 +77,12 @@ class Membership:
         self._by_token: dict[str | None, Member] = {}
 
     def add(self, member: Member) -> Member:
-        """It takes the place, the rank and the counts of any member of its name."""
+        """It takes the rank and the counts of any member of its name, and on the same node its local rank."""
         if old := self.members.get(member.name):
             self._by_token.pop(old.token, None)
             member.rank, member.stale, member.not_finite = old.rank, old.stale, old.refused_not_finite
+            if old.place and Place(*old.place).host == member.joined.get("host"):
+                member.place = old.place
         self.members[member.name] = self._by_token[member.token] = member
         return member
 
@@ -161,14 +165,9 @@ class Membership:
         return chief
 
     def position(self, member: Member) -> Header:
-        ranked = sorted((m for m in self.members.values() if m.rank is not None), key=lambda m: m.rank or 0)
-        host = member.joined["host"]
-        return {
-            "rank": member.rank,
-            "local_rank": [m.name for m in ranked if m.joined["host"] == host].index(member.name),
-            "node_rank": list(dict.fromkeys(m.joined["host"] for m in ranked)).index(host),
-            "world_size": len(ranked),
-        }
+        size = len(self._place())
+        _, node_rank, local_rank = member.place or ()
+        return {"rank": member.rank, "local_rank": local_rank, "node_rank": node_rank, "world_size": size}
 
     def groups(self) -> dict[str, WorkerGroup]:
         """The settings of the live workers."""
@@ -193,14 +192,23 @@ class Membership:
         return capacities
 
     def _rank(self) -> None:
-        """Ranks are fixed once everyone is here, grouped by machine. A latecomer takes the next one."""
+        """Ranks are fixed once everyone is here. A latecomer takes the next one."""
         self.started = not self.missing()
         if self.started:
             workers = [member for member in self.of("worker") if member.live or member.rank is not None]
-            hosts = {host: index for index, host in enumerate(dict.fromkeys(m.joined["host"] for m in workers))}
-            unranked = sorted((m for m in workers if m.rank is None), key=lambda m: hosts[m.joined["host"]])
+            unranked = ordered([(member, member.joined) for member in workers if member.rank is None])
             for rank, member in enumerate(unranked, len(workers) - len(unranked)):
                 member.rank = rank
+            self._place()
+
+    def _place(self) -> list[Member]:
+        """Those with a rank. It finds places for the new, those that have moved, and those of an older record."""
+        ranked = sorted((m for m in self.members.values() if m.rank is not None), key=lambda m: m.rank or 0)
+        places = [Place(*member.place) for member in ranked if member.place]
+        for member in (m for m in ranked if not m.place):
+            member.place = place = place_on(member.joined["host"], places)
+            places.append(place)
+        return ranked
 
 
 def _group(groups: Mapping[str, G], name: str) -> G | None:
