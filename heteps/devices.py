@@ -98,14 +98,15 @@ def own(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> 
 
 
 def variables(group: Group, ids: Ids, neighbours: Iterable[tuple[Group, Ids]] = ()) -> dict[str, str]:
-    """What lets a member see the devices `ids` and no others, but those that it shares with others on its node."""
+    """What lets a member see `ids`, what it shares with the workers of its node, and what its `env` names: no more."""
     seen = {name: set(ids.get(name, ())) for name in KINDS}
     for other, theirs in neighbours:
         for name in ids.keys() & theirs.keys():
             if shares(group, KINDS[name]) and shares(other, KINDS[name]):
                 seen[name].update(theirs[name])
     mine = " ".join(f"{name}={_listed(each)}" for name, each in ids.items() if len(each) < len(seen[name]))
-    return {KINDS[name].variable: _listed(each) for name, each in seen.items()} | {OWN: mine}
+    decided = (name for name, kind in KINDS.items() if name in ids or kind.variable not in group.env)
+    return {KINDS[name].variable: _listed(seen[name]) for name in decided} | {OWN: mine}
 
 
 def precedence(ids: Mapping[str, Sequence[str]]) -> tuple[int, int, int, str]:

@@ -7,7 +7,8 @@ from typer import Argument, Exit, Option
 
 from heteps.cli import options
 from heteps.errors import HetepsError
-from heteps.launch import local
+from heteps.launch import course
+from heteps.launch.local import Local
 from heteps.launch.report import check_writable
 
 
@@ -33,4 +34,4 @@ def run(
     if report:
         check_writable(report, script, cluster)
     command = [str(script), *(arguments or [])]
-    raise Exit(local.run(policy, command, max_restarts, report))
+    raise Exit(course.run(Local(chosen), policy, command, max_restarts, report))

@@ -1,1 +1,1 @@
-"""`heteps run`: a cluster of processes on this machine."""
+"""`heteps run`: a cluster of processes, on this machine or on Ray."""

@@ -1,10 +1,10 @@
-"""What each member of a local cluster is started with."""
+"""What each member of `heteps run` is started with, wherever it runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from heteps import machine, settings
+from heteps import settings
 from heteps.cluster import Cluster, Group
 from heteps.errors import HetepsError
 from heteps.links import keyring, tls, tokens
@@ -28,7 +28,8 @@ def job_token() -> Iterator[None]:
         keyring.sweep()  # after servers that were killed
 
 
-def check_local(cluster: Cluster) -> None:
+def check(cluster: Cluster) -> None:
+    settings.link()
     settings.buffers()
     if secured := tls.configured():
         secured.context(listening=True)
@@ -39,21 +40,13 @@ def check_local(cluster: Cluster) -> None:
                 f"The env of {name} sets {variable}, but a job has one token. Remove it, and heteps run makes one; "
                 "or set it in the shell."
             )
-    for name, group in cluster.workers.items():
-        for key in ("gpu", "accelerators"):
-            if group.replicas and getattr(group, key):
-                raise HetepsError(
-                    f"workers.{name}.{key}: heteps run does not hand out devices. Remove the key, and choose "
-                    'the device with `env`, as in env: {CUDA_VISIBLE_DEVICES: "0"}.'
-                )
 
 
-def remarks(cluster: Cluster) -> list[str]:
+def not_applied(cluster: Cluster, keys: Sequence[str], why: str) -> list[str]:
+    """A remark on each of `keys` that a group has set."""
     groups: dict[str, Group] = {**cluster.servers, **cluster.workers}
-    placed = [name for name, group in groups.items() if group.node_selector or group.affinity]
-    if not placed:
-        return []
-    return [f"node_selector and affinity of {', '.join(placed)} do not apply: every member runs on this machine."]
+    setters = {key: [name for name, group in groups.items() if getattr(group, key, None)] for key in keys}
+    return [f"{key} of {', '.join(names)} does not apply: {why}." for key, names in setters.items() if names]
 
 
 def threads(cluster: Cluster, cores: float) -> dict[str, int]:
@@ -65,19 +58,14 @@ def threads(cluster: Cluster, cores: float) -> dict[str, int]:
     return {name: max(1, int(claim * each + 1e-9)) for name, claim in claims.items()}
 
 
-def environments(cluster: Cluster, timeout: float) -> dict[str, dict[str, str]]:
-    """By member. What the user has set, in the shell or under `env`, wins over the defaults."""
-    members: dict[str, Group] = {**cluster.server_members, **cluster.worker_members}
+def defaults(count: int) -> dict[str, str]:
+    """For a member with `count` threads."""
     return {
-        name: {
-            **dict.fromkeys(_THREADS, str(count)),
-            "TF_NUM_INTEROP_THREADS": str(min(count, 2)),
-            "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's greeting, once for each worker, would bury the plan
-            **os.environ,
-            settings.TIMEOUT: str(timeout),
-            **members[name].env,
-            settings.NAME: name,
-            settings.SUPERVISED: "1",
-        }
-        for name, count in threads(cluster, machine.cores()).items()
+        **dict.fromkeys(_THREADS, str(count)),
+        "TF_NUM_INTEROP_THREADS": str(min(count, 2)),
+        "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's greeting, once for each worker, would bury the plan
     }
+
+
+def of_member(name: str, group: Group, timeout: float) -> dict[str, str]:
+    return {settings.TIMEOUT: str(timeout), **group.env, settings.NAME: name, settings.SUPERVISED: "1"}

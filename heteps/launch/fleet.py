@@ -1,19 +1,19 @@
-"""The processes of a local cluster, and the launcher's line to its coordinator."""
+"""The members that `heteps run` has started, and its line to their coordinator."""
 
 import json
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import signal
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from heteps import settings
-from heteps.address import LOOPBACK, Address
+from heteps.address import Address
 from heteps.coordinator.policy import Policy
 from heteps.errors import HetepsError
 from heteps.launch.display import Display
-from heteps.launch.environment import environments
+from heteps.launch.environment import of_member
 from heteps.launch.outcome import Failure
-from heteps.launch.process import Process
+from heteps.launch.site import Order, Running, Site, Write
 from heteps.links.control import Control
 from heteps.message import Header
 
@@ -22,72 +22,72 @@ _UNTIL_STOPPED = 1e9
 
 
 class Fleet:
-    """Leaving it kills whatever still runs. Its files have no names, so even a killed launcher leaves none."""
+    """Leaving it kills whatever still runs."""
 
-    def __init__(self, policy: Policy, script: Sequence[str], display: Display) -> None:
-        self.servers: dict[str, Process] = {}
-        self.workers: dict[str, Process] = {}
-        self.addresses: dict[str, str] = {}  # of the servers that have listened. A restart takes the same
-        self._policy, self._script, self._display = policy, script, display
-        self._environments = environments(policy.cluster, policy.deadlines.timeout)
+    def __init__(self, site: Site, policy: Policy, script: Sequence[str], display: Display) -> None:
+        self.servers: dict[str, Running] = {}
+        self.workers: dict[str, Running] = {}
+        self.addresses: dict[str, str] = {}  # of the servers that have listened. A restart takes the same, if it can
+        self.moved = False  # the first server is back at an address that no other member knows
+        self._site, self._policy, self._script, self._display = site, policy, list(script), display
+        self._server_groups, self._worker_groups = policy.cluster.server_members, policy.cluster.worker_members
+        self._first = ""
         self._control: Control | None = None
-        self._open = ExitStack()
-        self._reports: dict[str, int] = {}
-        # The user's cluster file may be a pipe, which can be read only once.
-        self._cluster_file = self._file(policy.cluster.to_yaml())
+        self._final: Header | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for processes in (self.workers, self.servers):
-            while processes:
-                processes.popitem()[1].reap()
-        self._open.close()
+        self._stop_all_but(None)
 
     @property
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[Running]:
         return [*self.workers.values(), *self.servers.values()]
 
     def start_others(self) -> None:
-        """Once the first server listens."""
-        cluster = self._policy.cluster
+        """Once the first server listens, and again when it has moved."""
+        self._stop_all_but(self._first)
+        self.addresses, self.moved = {self._first: self.addresses[self._first]}, False
         self._control = Control(
             "heteps run", map(Address.parse, self.addresses.values()), self._policy.deadlines.timeout
         )
-        self._open.callback(self._control.close)
-        for name in list(cluster.server_members)[1:]:
+        for name in (name for name in self._server_groups if name != self._first):
             self.start_server(name, first=False)
-        for name in cluster.worker_members:
+        for name in self._worker_groups:
             self.start_worker(name)
 
     def start_server(self, name: str, *, first: bool) -> None:
+        policy, group, before = self._policy, self._server_groups[name], self.addresses.get(name)
+
         def on_output(line: str) -> None:
             if line.startswith(LISTENING):
                 self.addresses[name] = line.removeprefix(LISTENING)
+                self.moved |= first and before not in (None, self.addresses[name])
 
-        policy = self._policy
-        report = self._reports[name] = self._reports.get(name) or self._file("")
-        flags = {"name": name, "listen": self.addresses.get(name, f"{LOOPBACK}:0"), "report": f"/dev/fd/{report}"}
-        flags["linger"] = str(_UNTIL_STOPPED)
+        flags = {"name": name, "linger": str(_UNTIL_STOPPED)}
         if not first:
-            flags["join"] = ",".join(address for address in self._known() if address != flags["listen"])
+            flags["join"] = ",".join(address for address in self._known() if address != before)
         else:
-            flags["cluster"] = f"/dev/fd/{self._cluster_file}"
+            self._first = name
             flags |= {"copies": str(policy.copies), "silence": str(policy.deadlines.silence)}
             if policy.folder:
                 flags |= {"checkpoint-dir": policy.folder, "checkpoint-every": str(policy.every)}
-        command = ["--server", *(f"--{flag}={value}" for flag, value in flags.items())]
-        self.servers[name] = self._start(name, command, on_output, [self._cluster_file, report])
+        command = [f"--{flag}={value}" for flag, value in flags.items()]
+        variables = of_member(name, group, policy.deadlines.timeout)
+        order = Order(name, command, variables, True, before, policy.cluster.to_yaml() if first else None)
+        self.servers[name] = self._start(order, on_output)
 
     def start_worker(self, name: str) -> None:
-        self._environments[name][settings.ADDRESS] = ",".join(self._known())
-        self.workers[name] = self._start(name, self._script, self._display.say)
+        variables = of_member(name, self._worker_groups[name], self._policy.deadlines.timeout)
+        variables[settings.ADDRESS] = ",".join(self._known())
+        self.workers[name] = self._start(Order(name, self._script, variables), self._display.say)
 
-    def forget(self, process: Process) -> None:
+    def forget(self, process: Running) -> None:
+        self.last_status()  # it may have written one before it died
         (self.servers if process.name in self.servers else self.workers).pop(process.name).reap()
 
-    def failures(self) -> dict[Process, Failure]:
+    def failures(self) -> dict[Running, Failure]:
         return {process: found for process in self.processes if (found := process.failure)}
 
     def ask(self, header: Header) -> Header | None:
@@ -99,28 +99,31 @@ class Fleet:
 
     def last_status(self) -> Header | None:
         """What the coordinator's server wrote when the job ended, unless it was killed first."""
-        for report in self._reports.values():
-            with suppress(ValueError), open(report, "rb", closefd=False) as file:
-                file.seek(0)
-                status: Header = json.load(file)
-                if status["state"] in ("finished", "failed"):
-                    return status
-        return None
+        self._final = self._final or _final_of(server.report for server in self.servers.values())
+        return self._final
 
     def _known(self) -> list[str]:
         """Servers that were started by hand may be the only ones left."""
         return list(dict.fromkeys([*list(self.addresses.values()), *(self._control.known() if self._control else ())]))
 
-    def _file(self, text: str) -> int:
-        file = self._open.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file.write(text.encode())
-        file.seek(0)
-        return file.fileno()
+    def _start(self, order: Order, on_output: Write) -> Running:
+        return self._site.start(order, on_output, lambda line: self._display.warn(f"[{order.name}] {line}"))
 
-    def _start(
-        self, name: str, command: Sequence[str], on_output: Callable[[str], None], files: Sequence[int] = ()
-    ) -> Process:
-        def on_error(line: str) -> None:
-            self._display.warn(f"[{name}] {line}")
+    def _stop_all_but(self, spared: str | None) -> None:
+        for processes in (self.workers, self.servers):
+            doomed = [processes.pop(name) for name in list(processes) if name != spared]
+            for process in doomed:
+                process.signal(signal.SIGKILL)
+            for process in doomed:
+                process.reap()
+        if self._control:
+            self._control.close()
 
-        return Process(name, command, self._environments[name], on_output, on_error, files)
+
+def _final_of(reports: Iterable[str]) -> Header | None:
+    for report in reports:
+        with suppress(ValueError):
+            status: Header = json.loads(report)
+            if status["state"] in ("finished", "failed"):
+                return status
+    return None

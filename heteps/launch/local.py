@@ -1,182 +1,34 @@
-"""The course of `heteps run`: start a cluster on this machine, watch it, stop it, and say how it went."""
+"""This machine, as the site of every member."""
 
-import signal
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
+import os
+from collections.abc import Callable
 
-from heteps import settings
-from heteps.coordinator.policy import Policy
-from heteps.errors import HetepsError
-from heteps.launch import environment, report, tables
-from heteps.launch.display import Display
-from heteps.launch.fleet import Fleet
-from heteps.launch.outcome import Outcome
+from heteps import machine
+from heteps.address import LOOPBACK
+from heteps.cluster import Cluster
+from heteps.launch import environment
+from heteps.launch.allotment import Allotment
 from heteps.launch.process import Process
-from heteps.launch.restarts import Restarts
-from heteps.message import Header
-
-_POLL_SECONDS = 0.2
-_GRACE_SECONDS = 5.0
-_LEAST_START_SECONDS = 30.0  # imports from a cold disk may outlast a short timeout
+from heteps.launch.site import Order, Write
 
 
-def run(policy: Policy, script: Sequence[str], restarts: int, to: Path | None) -> int:
-    """Run `script` on every worker, and return the exit code."""
-    environment.check_local(policy.cluster)
-    settings.link()
-    signals: list[int] = []
-    with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
-                stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.append(got)))
-        stack.enter_context(environment.job_token())
-        display = stack.enter_context(Display(policy.deadlines.timeout))
-        with Fleet(policy, script, display) as fleet:
-            job = _Job(fleet, policy, restarts, display, signals)
-            outcome = job.start() or job.watch()
-            if outcome:
-                job.abort(outcome)
-            status = fleet.last_status() or job.status
-        if status and outcome:
-            status |= {"state": "failed", "error": outcome.reason}
-        _conclude(display, status, outcome)
-        if to and status:
-            report.write(to, status)
-    return outcome.code if outcome else 0
+class Local:
+    def __init__(self, cluster: Cluster) -> None:
+        allotment = Allotment(cluster, os.environ)
+        self._devices = allotment.variables()
+        self._threads = environment.threads(cluster, machine.cores())
+        self._remarks = allotment.remarks() + environment.not_applied(
+            cluster, ("node_selector", "affinity", "beside"), "every member runs on this machine"
+        )
 
+    def open(self, warn: Write, interrupted: Callable[[], object]) -> None:
+        for remark in self._remarks:
+            warn(remark)
 
-def _conclude(display: Display, status: Header, outcome: Outcome | None) -> None:
-    if status:
-        display.update(status)
-    if outcome:
-        display.warn(f"heteps: {outcome.text}")
-    elif any(worker["pid"] for worker in status["workers"]):
-        display.say("\n".join(tables.worker_lines(status)))
-    else:
-        display.warn("heteps: no worker joined the job. Does the script make a heteps.Strategy or Client?")
+    def start(self, order: Order, on_output: Write, on_error: Write) -> Process:
+        """What the user has set, in the shell or under `env`, wins over the defaults."""
+        variables = {**environment.defaults(self._threads[order.name]), **os.environ, **order.variables}
+        return Process(order, variables | self._devices[order.name], LOOPBACK, on_output, on_error)
 
-
-class _Job:
-    """`start` and `watch` return an outcome only if the job must end early."""
-
-    def __init__(self, fleet: Fleet, policy: Policy, restarts: int, display: Display, signals: Sequence[int]) -> None:
-        self.status: Header = {}
-        self._fleet, self._policy, self._display, self._signals = fleet, policy, display, signals
-        self._restarts = Restarts(fleet, policy, restarts, display)
-        self._timeout = policy.deadlines.timeout
-
-    def start(self) -> Outcome | None:
-        fleet, cluster = self._fleet, self._policy.cluster
-        for remark in environment.remarks(cluster):
-            self._display.warn(f"heteps: {remark}")
-        fleet.start_server(first := next(iter(cluster.server_members)), first=True)
-        seconds = max(self._timeout, _LEAST_START_SECONDS)
-        if not _until(lambda: fleet.addresses or self._signals or fleet.failures(), seconds):
-            raise HetepsError(f"{first} has not started in {seconds:g} s. Raise --timeout.")
-        if outcome := self._trouble():
-            return outcome
-        counts = f"{len(cluster.server_members)} server(s), {len(cluster.worker_members)} worker(s)"
-        self._display.say(f"Job {cluster.name} at {fleet.addresses[first]}: {counts}")
-        fleet.start_others()
-        return None
-
-    def watch(self) -> Outcome | None:
-        """Until the job and its workers have ended. The coordinator has the deadlines of a job that is under way."""
-        fleet = self._fleet
-        busy, progress = time.monotonic(), None
-        while True:
-            final = fleet.last_status()
-            running = [worker for worker in fleet.workers.values() if not worker.ended]
-            failed = fleet.failures()  # those that come after this are judged in the next round
-            self._restarts.tend(failed, final or self.status)
-            if any(process not in fleet.processes for process in failed):
-                continue
-            if (failed or self._signals) and (outcome := self._trouble()):
-                return outcome
-            if final and final["state"] == "finished" and all(self._left_behind(worker, final) for worker in running):
-                return None
-            self._refresh()
-            if not running and not failed and self._ended_elsewhere():
-                return None
-            if running or self._has_guests() or self.status.get("checkpoints") != progress:
-                busy, progress = time.monotonic(), self.status.get("checkpoints")
-            elif self.status.get("waiting_for") == "another worker to join" and (casualty := self._restarts.casualty):
-                return Outcome.of_failures([casualty])
-            elif time.monotonic() - busy > self._timeout:
-                reason = f"The servers have not ended the job in {self._timeout:g} s. Run it again."
-                return Outcome(1, reason, reason)
-            time.sleep(_POLL_SECONDS)
-
-    def abort(self, outcome: Outcome) -> None:
-        """Give the job time for a checkpoint, the workers time to end, and the coordinator time to report."""
-        fleet, workers = self._fleet, self._fleet.workers.values()
-        if len(fleet.processes) < 2 and not self.status:
-            return
-        for process in fleet.processes:
-            process.signal(signal.SIGCONT)
-        if self._signals and self._policy.folder and not fleet.failures():
-            self._display.warn("heteps: writing a last checkpoint. Press Ctrl-C again to stop at once.")
-            saved = partial(fleet.ask, {"op": "save", "key": "heteps run"})
-            _until(lambda: len(self._signals) > 1 or fleet.failures() or saved() is not None, self._timeout)
-
-        def deaf() -> bool:
-            """Whether no server is left that could coordinate."""
-            name = self.status.get("coordinator") or next(iter(self._policy.cluster.server_members))
-            return name not in fleet.servers or fleet.servers[name].ended
-
-        _until(lambda: fleet.ask({"op": "abort", "reason": outcome.reason}) is not None or deaf(), _GRACE_SECONDS)
-        for worker in workers:
-            worker.signal(signal.SIGTERM)
-        _until(lambda: all(worker.ended for worker in workers), _GRACE_SECONDS)
-        for worker in workers:
-            fleet.ask({"op": "exited", "name": worker.name})
-        _until(lambda: fleet.last_status() or deaf(), _GRACE_SECONDS)
-
-    def _ended_elsewhere(self) -> bool:
-        """Whether the workers have finished under a coordinator that was started by hand, which writes us no report."""
-        fleet = self._fleet
-        if not all(server.ended for server in fleet.servers.values()) or self.status.get("waiting_for"):
-            return False
-        return not self._refresh() or self.status["state"] == "finished"
-
-    def _left_behind(self, worker: Process, final: Header) -> bool:
-        """Whether it is stopped, and the job has finished without it."""
-        return worker.paused and any(w["name"] == worker.name and w["state"] == "lost" for w in final["workers"])
-
-    def _trouble(self) -> Outcome | None:
-        if self._signals:
-            return Outcome.of_signal(self._signals[0])
-        if not self._fleet.failures():
-            return None
-        # The member at fault may still be on its way out, while those that heard of it have gone.
-        _until(lambda: self._signals or self._cause_known(), _GRACE_SECONDS)
-        return Outcome.of_failures(self._fleet.failures().values()) if self._fleet.failures() else None
-
-    def _cause_known(self) -> bool:
-        certain = (process.ended and not failure.doubt for process, failure in self._fleet.failures().items())
-        return any(certain) or all(worker.ended or worker.paused for worker in self._fleet.workers.values())
-
-    def _has_guests(self) -> bool:
-        """Whether a worker that was started by hand is still in the job."""
-        own = self._policy.cluster.worker_members
-        return any(w["state"] == "joined" and w["name"] not in own for w in self.status.get("workers", ()))
-
-    def _refresh(self) -> bool:
-        """Returns whether the coordinator has answered."""
-        known = self.status.get("epochs", [])[: self._display.epochs_shown]
-        if reply := self._fleet.ask({"op": "status", "epochs_from": len(known)}):
-            self.status = reply["status"] | {"epochs": known + reply["status"]["epochs"]}
-            self._display.update(self.status)
-        return reply is not None
-
-
-def _until(done: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
+    def close(self) -> None:
+        """Its members have been reaped, and it holds nothing else."""

@@ -1,4 +1,4 @@
-"""Why a local job ended early: of all the members that failed, the one at fault."""
+"""Why a job ended early: of all the members that failed, the one at fault."""
 
 import signal
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ class Failure(NamedTuple):
     name: str
     code: int  # negative for a signal
     note: Note | None
+    lost: str | None = None  # what it ran on, if that has gone and taken it along
 
     @property
     def doubt(self) -> int:
@@ -23,6 +24,8 @@ class Failure(NamedTuple):
 
     @property
     def cause(self) -> str:
+        if self.lost:
+            return f"was lost with {self.lost}"
         return f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
 
 
@@ -39,7 +42,7 @@ class Outcome(NamedTuple):
     @classmethod
     def of_failures(cls, failures: Iterable[Failure]) -> Self:
         # A bare exit code says least: a script may have caught the job's failure, and then exited.
-        name, code, note = worst = min(failures, key=lambda f: (f.doubt, f.code > 0 and not f.note))
+        name, code, note, _ = worst = min(failures, key=lambda f: (f.doubt, f.code > 0 and not f.note))
         if note and note.traceback:
             reason, text = f"{name} raised {note.summary}", f"{name} raised an exception:\n{note.traceback}"
         elif note:

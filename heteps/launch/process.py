@@ -5,36 +5,51 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import IO
 
 import psutil
 
+from heteps.address import Address
 from heteps.errors import HetepsError
 from heteps.launch.note import Note
 from heteps.launch.outcome import Failure
+from heteps.launch.site import Order, Write
 from heteps.links.threads import spawn
 
 _DRAIN_SECONDS = 2.0
 
 
 class Process:
-    """It leads a process group of its own, so Ctrl-C reaches the launcher alone. It inherits the open `files`."""
+    """It leads a process group of its own, so Ctrl-C reaches the launcher alone. A server listens on `host`.
+
+    Its files have no names, so even a killed launcher leaves none.
+    """
+
+    pending = False
 
     def __init__(
         self,
-        name: str,
-        command: Sequence[str],
+        order: Order,
         environment: Mapping[str, str],
-        on_output: Callable[[str], None],
-        on_error: Callable[[str], None],
-        files: Sequence[int] = (),
+        host: str,
+        on_output: Write,
+        on_error: Write,
+        folder: str | None = None,
     ) -> None:
-        self.name = name
+        self.name = name = order.name
         try:
             with ExitStack() as stack:
-                self._note = stack.enter_context(tempfile.TemporaryFile()).fileno()
+                self._note, self._report = _file(stack), _file(stack)
+                files, command = [self._note], order.command
+                if order.serves:
+                    files.append(self._report)
+                    flags = [f"--listen={_address(order, host)}", f"--report=/dev/fd/{self._report}"]
+                    if order.cluster:  # the user's file may be a pipe, or on another machine
+                        files.append(_file(stack, order.cluster))
+                        flags.append(f"--cluster=/dev/fd/{files[-1]}")
+                    command = ["--server", *flags, *command]
                 lifeline, held = os.pipe()
                 stack.callback(os.close, lifeline)
                 stack.callback(os.close, held)
@@ -42,11 +57,12 @@ class Process:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", "heteps.cli.member", str(lifeline), str(self._note), *command],
                     env=environment,
+                    cwd=folder,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     errors="replace",
-                    pass_fds=[lifeline, self._note, *files],
+                    pass_fds=[lifeline, *files],
                     start_new_session=True,
                 )
                 self._open = stack.pop_all()
@@ -77,6 +93,10 @@ class Process:
         code, note = self._process.poll(), Note.read(self._note)
         return Failure(self.name, code or 1, note) if code or (note and code is None) else None
 
+    @property
+    def report(self) -> str:
+        return os.pread(self._report, os.fstat(self._report).st_size, 0).decode(errors="replace")
+
     def signal(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
@@ -91,7 +111,18 @@ class Process:
         self._open.close()
 
 
-def _forward(pipe: IO[str], write: Callable[[str], None]) -> None:
+def _file(stack: ExitStack, text: str = "") -> int:
+    file = stack.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+    os.pwrite(file, text.encode(), 0)
+    return file
+
+
+def _address(order: Order, host: str) -> Address:
+    before = Address.parse(order.address) if order.address else None
+    return before if before and before.host == host else Address(host, 0)
+
+
+def _forward(pipe: IO[str], write: Write) -> None:
     with pipe:
         for line in pipe:
             write(line.rstrip("\n"))

@@ -8,7 +8,7 @@ from heteps.coordinator.policy import Policy
 from heteps.launch.display import Display
 from heteps.launch.fleet import Fleet
 from heteps.launch.outcome import Failure
-from heteps.launch.process import Process
+from heteps.launch.site import Running
 from heteps.message import Header
 
 _DELIBERATE = (signal.SIGTERM, signal.SIGINT)
@@ -21,10 +21,10 @@ class Restarts:
         self._fleet, self._policy, self._most, self._display = fleet, policy, most, display
         self.casualty: Failure | None = None  # the last worker that was killed and not replaced
         self._counts: Counter[str] = Counter()
-        self._excused: set[Process] = set()
+        self._excused: set[Running] = set()
         self._news: deque[Header] = deque()  # that the coordinator has yet to hear
 
-    def tend(self, failures: Mapping[Process, Failure], status: Header) -> None:
+    def tend(self, failures: Mapping[Running, Failure], status: Header) -> None:
         """`status` is the last that the job has given, if any."""
         fleet = self._fleet
         for process, failure in failures.items():
@@ -32,14 +32,16 @@ class Restarts:
                 self._tend_worker(process, failure, over=status.get("state") in ("finished", "failed"))
             elif failure.killed:
                 self._tend_server(process, failure, status)
-        for worker in fleet.workers.values():
-            if worker.ended and not worker.failure and worker not in self._excused:  # it may never have joined
+        done = [worker for worker in fleet.workers.values() if worker.ended and not worker.failure]
+        # One that is done may never have joined. And once the script is over, nobody waits for a machine to come.
+        for worker in (*done, *(worker for worker in fleet.workers.values() if done and worker.pending)):
+            if worker not in self._excused:
                 self._excused.add(worker)
                 self._news.append({"op": "exited", "name": worker.name})
         while self._news and fleet.ask(self._news[0]) is not None:
             self._news.popleft()
 
-    def _tend_worker(self, process: Process, failure: Failure, *, over: bool) -> None:
+    def _tend_worker(self, process: Running, failure: Failure, *, over: bool) -> None:
         again = not over and -failure.code not in _DELIBERATE and self._counts[process.name] < self._most
         self._bury(process, failure, "worker", again)
         if again:
@@ -47,7 +49,7 @@ class Restarts:
         else:
             self.casualty = failure
 
-    def _tend_server(self, process: Process, failure: Failure, status: Header) -> None:
+    def _tend_server(self, process: Running, failure: Failure, status: Header) -> None:
         policy, fleet, name = self._policy, self._fleet, process.name
         elects = policy.copies > 1 and status.get("state", "starting") != "starting"
         others = sum(not server.ended for server in fleet.servers.values())
@@ -58,7 +60,7 @@ class Restarts:
         elif elects and others > 1:
             self._bury(process, failure, "server", False)
 
-    def _bury(self, process: Process, failure: Failure, role: str, again: bool) -> None:
+    def _bury(self, process: Running, failure: Failure, role: str, again: bool) -> None:
         self._fleet.forget(process)
         self._counts[process.name] += again
         which = f" ({self._counts[process.name]} of at most {self._most} times)"

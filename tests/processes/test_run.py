@@ -101,3 +101,24 @@ def test_a_closed_pipe_does_not_stop_the_job(commands: Commands) -> None:
     assert "Broken" not in run.err
     assert json.loads((commands.folder / "run.json").read_text())["state"] == "finished"
     commands.assert_nothing_left()
+
+
+def test_devices_and_ranks(commands: Commands) -> None:
+    pinned = {"env": {"CUDA_VISIBLE_DEVICES": "10"}}
+    workers = {"cpu": {}, "pinned": pinned, "shared": {"replicas": 2, "gpu": 1, "share_devices": True}}
+    commands.write("lab.yaml", json.dumps({"servers": {"s": {}}, "workers": workers}))
+    script = (
+        "import os, heteps\nclient = heteps.Client()\n"
+        "print(os.environ['HETEPS_NAME'], client.local_rank, repr(os.environ['CUDA_VISIBLE_DEVICES']))"
+    )
+    arguments = "--cluster", "lab.yaml", "--report", "run.json", commands.write("script.py", script)
+    run = commands.heteps("run", *arguments, env={"CUDA_VISIBLE_DEVICES": "10,3,2", "HETEPS_NODE": "rack"})
+    assert run.wait() == 0, run
+    assert {"shared-0 0 '2,3'", "shared-1 1 '2,3'", "pinned-0 2 '10'", "cpu-0 3 ''"} <= set(run.out.splitlines())
+    report = json.loads((commands.folder / "run.json").read_text())
+    assert [(w["host"], w["rank"], w["devices"]) for w in report["workers"]] == [
+        ("rack", 3, {}),
+        ("rack", 2, {"nvidia": ["10"]}),
+        ("rack", 0, {"nvidia": ["2"]}),
+        ("rack", 1, {"nvidia": ["3"]}),
+    ]

@@ -1,0 +1,90 @@
+"""Which of this machine's devices each member of a local cluster gets."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from heteps import devices
+from heteps.cluster import Cluster, Group
+from heteps.devices import GPU, KINDS, Ids, Kind
+from heteps.errors import HetepsError
+
+
+class Allotment:
+    """Workers come first, in the file's order, so that local rank i has device i."""
+
+    def __init__(self, cluster: Cluster, shell: Mapping[str, str], root: Path = Path("/")) -> None:
+        self._cluster, self._shell, self._root = cluster, shell, root
+        every: dict[str, Group] = {**cluster.workers, **cluster.servers}
+        self._groups = {name: group for name, group in every.items() if group.replicas}
+        self._asked = {name: devices.asked(name, group) for name, group in self._groups.items()}
+        self._ids: dict[str, Ids] = {member: {} for name in self._groups for member in self._members(name)}
+        for kind in KINDS.values():
+            asking = [name for name, asked in self._asked.items() if kind in asked]
+            chosen = {name: g.env[kind.variable] for name, g in self._groups.items() if kind.variable in g.env}
+            for name in (name for name in asking if name in chosen):
+                ids = devices.parse(chosen[name])
+                self._deal(kind, [name], ids, f"its env has {len(ids)} in {kind.variable}")
+            if rest := [name for name in asking if name not in chosen]:
+                taken = {device for value in chosen.values() for device in devices.parse(value)}
+                free = [device for device in self._available(kind) if device not in taken]
+                self._deal(kind, rest, free, self._supply(kind, len(free), bool(taken)))
+
+    def variables(self) -> dict[str, dict[str, str]]:
+        """By member. They win over the shell's and over `env`, since both have had their say."""
+        workers = [(group, self._ids[name]) for name, group in self._cluster.worker_members.items() if self._ids[name]]
+        return {
+            member: {}
+            if self._left_alone(name)
+            else devices.variables(group, self._ids[member], workers if name in self._cluster.workers else ())
+            for name, group in self._groups.items()
+            for member in self._members(name)
+        }
+
+    def remarks(self) -> list[str]:
+        """Where workers might be slower than the user expects."""
+        unsaid = [n for n in self._cluster.workers if n in self._groups and self._says_nothing(n)]
+        count, workers = len(self._available(GPU)), sum(self._groups[name].replicas for name in unsaid)
+        if not count or not unsaid or any(self._asked.get(name) for name in self._cluster.workers):
+            return []
+        if not self._left_alone(unsaid[0]):
+            return [f"the workers of {', '.join(unsaid)} ask for no device, and so see none. Give them `gpu: 1`."]
+        if workers > 1:
+            return [
+                f"all {workers} workers see the same {count} GPU(s). `gpu: 1` in a cluster file gives each its own."
+            ]
+        return []
+
+    def _members(self, name: str) -> list[str]:
+        return [f"{name}-{index}" for index in range(self._groups[name].replicas)]
+
+    def _says_nothing(self, name: str) -> bool:
+        group = self._groups[name]
+        return not self._asked[name] and "gpu" not in group.model_fields_set and GPU.variable not in group.env
+
+    def _left_alone(self, name: str) -> bool:
+        """Where nobody asks for a device, a worker sees what `python SCRIPT` would, unless it has `gpu: 0`."""
+        undecided = name in self._cluster.workers and "gpu" not in self._groups[name].model_fields_set
+        return undecided and not any(self._asked.values())
+
+    def _available(self, kind: Kind) -> list[str]:
+        value = self._shell.get(kind.variable)
+        return devices.present(kind, self._root) if value is None else devices.parse(value)
+
+    def _supply(self, kind: Kind, free: int, some_taken: bool) -> str:
+        rest = " that no env has taken" if some_taken else ""
+        if kind.variable in self._shell:
+            return f"{kind.variable} in the shell has {free}{rest}"
+        return f"this machine shows {free}{rest}"
+
+    def _deal(self, kind: Kind, names: list[str], pool: list[str], supply: str) -> None:
+        need = sum(self._asked[name][kind] * self._groups[name].replicas for name in names)
+        if need > len(pool):
+            raise HetepsError(
+                f"The members of {', '.join(names)} ask for {need} {kind.name} device(s) in all, but {supply}. "
+                f"Ask for fewer, or list more in {kind.variable}. To put several members on one device, "
+                f'remove the request and write env: {{{kind.variable}: "0"}}.'
+            )
+        free = iter(sorted(pool, key=devices.order))
+        for name in names:
+            for member in self._members(name):
+                self._ids[member][kind.name] = [next(free) for _ in range(self._asked[name][kind])]
