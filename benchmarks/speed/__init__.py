@@ -1,1 +1,1 @@
-"""Steps a second of heteps and of TensorFlow's ParameterServerStrategy, side by side."""
+"""How fast heteps is: against its peers, on unequal machines, and at one server."""

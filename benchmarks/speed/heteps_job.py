@@ -1,43 +1,82 @@
-"""One measurement of heteps, through `heteps run`."""
+"""Jobs of heteps: servers started with `heteps server`, and workers that are forks."""
 
 import json
-from enum import StrEnum
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from benchmarks.speed import processes
+from benchmarks.speed import forks, processes
 from benchmarks.speed.errors import BenchmarkError
+from benchmarks.speed.machines import Machine
 from benchmarks.speed.timing import Timing
-from benchmarks.speed.workloads import SERVERS, WORKERS, Threads, Workload
+from benchmarks.speed.workloads import Workload
+from heteps.cluster import parse
+
+Groups = Mapping[str, Mapping[str, Any]]  # as in a cluster file
+
+_PORT = 7070  # nothing else is in the namespace
 
 
-class Link(StrEnum):
-    AUTO = "auto"
-    SHM = "shm"
-    SOCKET = "socket"
-    GRPC = "grpc"
+class Job(NamedTuple):
+    servers: list[processes.Child]
+    workers: list[str]
+    env: dict[str, str]
+    folder: Path
+
+    def work(self, task: forks.Task, seconds: float) -> tuple[list[Any], dict[str, Any]]:
+        """Run `task` on every worker. Returns what each returned, and the job's report."""
+        with ExitStack() as stack:
+            started = (forks.forked(name, task, self.env | {"HETEPS_NAME": name}, self.folder) for name in self.workers)
+            results = forks.results([stack.enter_context(fork) for fork in started], seconds)
+        for server in self.servers:
+            processes.wait(server, seconds)
+        return results, json.loads((self.folder / "report.json").read_text())
 
 
-def measure(work: Workload, seconds: float, threads: Threads, link: Link, folder: Path) -> Timing:
-    report, timing_file = folder / "report.json", folder / "timing.json"
-    # A stated batch size, so that a push is a step of the same size as TensorFlow's.
-    groups = {"servers": {"server": {"replicas": SERVERS}}, "workers": {"worker": {"replicas": WORKERS}}}
-    groups["workers"]["worker"]["batch_size"] = work.batch_size
-    cluster = folder / "cluster.yaml"
-    cluster.write_text(json.dumps(groups))
-    arguments = [
-        *("-m", "heteps", "run", "--cluster", str(cluster), "--report", str(report)),
-        *(str(Path(__file__).with_name("heteps_script.py")), work.name, str(seconds), str(timing_file)),
-    ]
-    env = threads.environment() | ({} if link is Link.AUTO else {"HETEPS_LINK": link.value})
-    with processes.python("`heteps run`", arguments, env, folder / "run.log") as launcher:
-        processes.wait(launcher, seconds)
-    timing = Timing.read(timing_file)
-    check(json.loads(report.read_text()), work, timing)
-    return timing
+class Trained(NamedTuple):
+    steps_per_second: float  # in reference batches
+    report: dict[str, Any]
 
 
-def check(report: dict[str, Any], work: Workload, timing: Timing) -> None:
+@contextmanager
+def job(
+    servers: Groups, workers: Groups, env: Mapping[str, str] | None = None, machines: Sequence[Machine] = ()
+) -> Iterator[Job]:
+    """Start the servers: one on each of `machines`, or all on this one."""
+    groups = {"servers": servers, "workers": workers}
+    members = parse(groups, "The benchmark's cluster")
+    places = machines or [Machine(f"127.0.0.{1 + index}", []) for index in range(len(members.server_members))]
+    first = f"{places[0].host}:{_PORT}"
+    shared = {"HETEPS_ADDRESS": first, "HETEPS_TOKEN": secrets.token_hex(16), **(env or {})}
+    with TemporaryDirectory(prefix="heteps-speed-") as temporary, ExitStack() as stack:
+        folder, started = Path(temporary), list[processes.Child]()
+        (folder / "cluster.yaml").write_text(json.dumps(groups))
+        for name, (host, inside) in zip(members.server_members, places, strict=True):
+            role = [f"--join={first}"] if started else ["--cluster=cluster.yaml", "--report=report.json"]
+            command = ["-m", "heteps", "server", f"--listen={host}:{_PORT}", f"--name={name}", "--linger=0", *role]
+            server = processes.python(name, command, os.environ | shared, folder / f"{name}.log", folder, inside)
+            started.append(stack.enter_context(server))
+        yield Job(started, list(members.worker_members), shared, folder)
+
+
+def train(job: Job, work: Workload, seconds: float, paces: Mapping[str, float] | None = None) -> Trained:
+    results, report = job.work(partial(forks.call, "keras_workers.train", work, seconds, paces or {}), seconds)
+    (timing,) = filter(None, results)
+    _check(report, work, timing, whole_batches=not paces)
+    return Trained(timing.steps_per_second, report)
+
+
+def equal_workers(count: int, work: Workload) -> Groups:
+    """With a stated batch size, so that a push is a step of the same size as a peer's."""
+    return {"worker": {"replicas": count, "batch_size": work.batch_size}}
+
+
+def _check(report: dict[str, Any], work: Workload, timing: Timing, whole_batches: bool) -> None:
     """Refuse a timing unless the report shows that its steps, and the warm-up epoch's, were applied."""
     steps = timing.steps + work.epoch_steps
     expected = [work.examples] * (steps // work.epoch_steps)
@@ -45,7 +84,7 @@ def check(report: dict[str, Any], work: Workload, timing: Timing) -> None:
     if examples != expected:
         raise BenchmarkError(f"heteps's epochs applied {examples} examples, not {expected}.")
     pushes = [worker["pushes"] for worker in report["workers"]]
-    if len(pushes) != WORKERS or not all(pushes) or sum(pushes) != steps:
-        raise BenchmarkError(f"heteps's workers made {pushes} pushes, but {WORKERS} were to share {steps}.")
+    if not all(pushes) or (whole_batches and sum(pushes) != steps):
+        raise BenchmarkError(f"heteps's workers made {pushes} pushes, but were to share {steps} steps.")
     if report.get("lost_updates"):
         raise BenchmarkError(f"heteps lost {report['lost_updates']} updates.")

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from benchmarks.speed.errors import BenchmarkError
 
-_ENTERED = "HETEPS_BENCHMARK_ISOLATED"
+ENTERED = "HETEPS_BENCHMARK_ISOLATED"
 _SIOCGIFFLAGS = 0x8913
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
@@ -24,9 +24,9 @@ _IFREQ = struct.Struct("16sH22x")
 
 def enter() -> None:
     """Run this command again, from the top, in a new namespace; there, bring loopback up and return."""
-    if _ENTERED not in os.environ:
+    if ENTERED not in os.environ:
         command = [*_unshare(), sys.executable, *sys.orig_argv[1:]]
-        os.execve(command[0], command, {**os.environ, _ENTERED: "1"})
+        os.execve(command[0], command, {**os.environ, ENTERED: "1"})
     require()
     try:
         if not _flags("lo") & _IFF_UP:
@@ -45,7 +45,7 @@ def require() -> None:
 
 def configure(command: str, inside: Sequence[str] = ()) -> None:
     """Run `ip` or `tc`: in this process's namespace, or under the command `inside`."""
-    if _ENTERED not in os.environ:
+    if ENTERED not in os.environ:
         raise _refusal("this process has not entered one")
     program, *arguments = command.split()
     path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")

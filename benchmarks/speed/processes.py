@@ -29,8 +29,7 @@ class Child:
     descendants: set[psutil.Process] = field(default_factory=set)
 
     def failure(self, what: str) -> BenchmarkError:
-        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-25:])
-        return BenchmarkError(f"{self.name} {what}. Its last output:\n{tail}")
+        return failure(self.name, what, self.log)
 
     def note_descendants(self) -> None:
         if self.process.poll() is None:
@@ -71,7 +70,7 @@ def python(
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=_end_with_parent,
+            preexec_fn=end_with_parent,
         )
     child = Child(name, process, log)
     try:
@@ -82,20 +81,29 @@ def python(
 
 def wait(chief: Child, seconds: float, others: Sequence[Child] = ()) -> None:
     """Wait for `chief`, which measures for about `seconds`, to succeed, while `others` keep running."""
-    limit = _STARTUP_SECONDS + 4 * seconds
-    deadline = time.monotonic() + limit
+    deadline = time.monotonic() + limit(seconds)
     while chief.process.poll() is None:
         chief.note_descendants()
         for other in others:
             if other.process.poll() is not None:
                 raise other.failure(f"ended early, with status {other.process.returncode}")
         if time.monotonic() > deadline:
-            raise chief.failure(f"has not finished in {limit:.0f} s")
+            raise chief.failure(f"has not finished in {limit(seconds):.0f} s")
         time.sleep(0.5)
     if chief.process.returncode != 0:
         raise chief.failure(f"ended with status {chief.process.returncode}")
 
 
-def _end_with_parent() -> None:
+def limit(seconds: float) -> float:
+    """How long a process may take that measures for about `seconds`."""
+    return _STARTUP_SECONDS + 4 * seconds
+
+
+def failure(name: str, what: str, log: Path) -> BenchmarkError:
+    tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
+    return BenchmarkError(f"{name} {what}. Its last output:\n{tail}")
+
+
+def end_with_parent() -> None:
     """Cover the one ending that runs no `finally`: the benchmark is killed."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))

@@ -1,51 +1,55 @@
-"""The medians of a run, as a table and as JSON."""
+"""Measurements taken in turns, and their medians as the tables of docs/performance.md."""
 
-import os
 import platform
 import statistics
-from dataclasses import asdict, dataclass, field
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
-from rich.table import Table
 
-from benchmarks.speed.timing import Timing
-from benchmarks.speed.workloads import Workload
-
-ONE_STEP, UNROLLED = "one step a call", "unrolled"  # the forms of TensorFlow's loop
+from benchmarks.speed.workloads import cores
 
 
 @dataclass
-class Comparison:
-    """Every turn of both sides on one workload."""
+class Turns:
+    """Every part takes all of its measurements once, and then all again, so that a slow minute hits each alike."""
 
-    work: Workload
-    tensorflow: dict[str, list[Timing]] = field(default_factory=lambda: {ONE_STEP: [], UNROLLED: []})
-    heteps: list[Timing] = field(default_factory=list)
+    count: int
+    seconds: float  # roughly how long a measurement is timed
+    taken: dict[str, list[float]] = field(default_factory=dict)
 
-    def ratio(self, form: str) -> float:
-        return _median(self.heteps) / _median(self.tensorflow[form])
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.count))
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"ratios": {form: self.ratio(form) for form in self.tensorflow}}
+    def __getitem__(self, label: str) -> float:
+        return statistics.median(self.taken[label])
 
-
-def table(comparisons: list[Comparison]) -> Table:
-    result = Table("Workload", "TensorFlow's loop", title="Steps a second: median (slowest to fastest turn)")
-    for heading in ("TensorFlow's PS", "heteps", "Ratio", "Target"):
-        result.add_column(heading, justify="right")
-    for row in comparisons:
-        for form, timings in row.tensorflow.items():
-            ratio = row.ratio(form)
-            target = f"{row.work.target:g}x, {'met' if ratio >= row.work.target else 'missed'}"
-            result.add_row(row.work.name, form, _cell(timings), _cell(row.heteps), f"{ratio:.2f}x", target)
-    return result
+    def note(self, label: str, value: float) -> None:
+        self.taken.setdefault(label, []).append(value)
+        print(f"turn {len(self.taken[label])} of {self.count}, {label}: {number(value)}", file=sys.stderr, flush=True)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def aim(shown: str, target: str, met: bool) -> str:
+    return f"{shown} ({target}{'' if met else ', **missed**'})"
+
+
+def times(value: float, least: float) -> str:
+    return aim(f"{value:.2f}x", f"{least:g}x", value >= least)
+
+
+def share(value: float, least: float | None) -> str:
+    return f"{value:.0%}" if least is None else aim(f"{value:.0%}", f"{least:.0%}", value >= least)
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
 
 
 def hardware() -> str:
@@ -57,18 +61,9 @@ def hardware() -> str:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in ("heteps", "tensorflow", "keras", "tf-keras", "numpy", "numba", "grpcio"):
+    for package in ("heteps", "tensorflow", "keras", "tf-keras", "ray", "numpy", "numba", "grpcio"):
         try:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = "unknown"
     return found
-
-
-def _median(timings: list[Timing]) -> float:
-    return statistics.median(timing.steps_per_second for timing in timings)
-
-
-def _cell(timings: list[Timing]) -> str:
-    speeds = [timing.steps_per_second for timing in timings]
-    return f"{_median(timings):,.1f} ({min(speeds):,.0f} to {max(speeds):,.0f})"

@@ -1,39 +1,38 @@
 """One measurement of TensorFlow's ParameterServerStrategy, on a fresh cluster."""
 
 import json
+import os
 import socket
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from benchmarks.speed import processes
-from benchmarks.speed.timing import Timing
-from benchmarks.speed.workloads import SERVERS, WORKERS, Threads, Workload
+from benchmarks.speed import forks
+from benchmarks.speed.workloads import SERVERS, WORKERS, Workload
+
+# In TensorFlow's favour: its cluster hangs with one inter-op thread, and was fastest with eight on two cores.
+_LEAST_INTER_OP = 8
 
 
-def measure(work: Workload, seconds: float, threads: Threads, folder: Path) -> Timing:
+def measure(work: Workload, seconds: float) -> float:
+    """Steps a second."""
     cluster = _cluster()
-    timing = folder / "timing.json"
-    with ExitStack() as stack:
+    with TemporaryDirectory(prefix="heteps-speed-") as folder, ExitStack() as stack:
 
-        def start(role: str, index: int, *arguments: str) -> processes.Child:
-            env = threads.environment() | {
+        def start(role: str, index: int, function: str, *arguments: object) -> forks.Fork:
+            env = {
                 "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}}),
+                "TF_NUM_INTEROP_THREADS": str(max(_LEAST_INTER_OP, int(os.environ["TF_NUM_INTEROP_THREADS"]))),
                 "TF_USE_LEGACY_KERAS": "1",
                 "GRPC_FAIL_FAST": "use_caller",
             }
-            name = f"{role}-{index}"
-            child = processes.python(f"TensorFlow's {name}", ["-m", *arguments], env, folder / f"{name}.log")
-            return stack.enter_context(child)
+            task = partial(forks.call, f"tensorflow_members.{function}", *arguments)
+            return stack.enter_context(forks.forked(f"tensorflow-{role}-{index}", task, env, Path(folder)))
 
-        servers = [
-            start(role, index, "benchmarks.speed.tensorflow_server")
-            for role in ("ps", "worker")
-            for index in range(len(cluster[role]))
-        ]
-        arguments = work.name, str(work.steps_per_call), str(seconds), str(timing)
-        chief = start("chief", 0, "benchmarks.speed.tensorflow_chief", *arguments)
-        processes.wait(chief, seconds, servers)
-    return Timing.read(timing)
+        servers = [start(role, index, "serve") for role in ("ps", "worker") for index in range(len(cluster[role]))]
+        (timing,) = forks.results([start("chief", 0, "coordinate", work, seconds)], seconds, servers)
+    return float(timing.steps_per_second)
 
 
 def _cluster() -> dict[str, list[str]]:

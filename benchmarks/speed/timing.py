@@ -1,15 +1,14 @@
 """One measurement, as a measured process hands it to the benchmark."""
 
-import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-from benchmarks.speed.errors import BenchmarkError
+_WARM_UP_STEPS = 10
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Steps of the whole job, and the time that they took, warm-up excluded."""
+class Timing(NamedTuple):
+    """Steps, and the time that they took, warm-up excluded."""
 
     steps: int
     seconds: float
@@ -18,11 +17,15 @@ class Timing:
     def steps_per_second(self) -> float:
         return self.steps / self.seconds
 
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
 
-    @classmethod
-    def read(cls, path: Path) -> "Timing":
-        if not path.exists():
-            raise BenchmarkError("The chief ended without writing its timing.")
-        return cls(**json.loads(path.read_text()))
+def warm_up(step: Callable[[], object]) -> None:
+    for _ in range(_WARM_UP_STEPS):
+        step()
+
+
+def repeat(step: Callable[[], object], seconds: float) -> Timing:
+    steps, start = 0, time.perf_counter()
+    while (passed := time.perf_counter() - start) < seconds:
+        step()
+        steps += 1
+    return Timing(steps, passed)

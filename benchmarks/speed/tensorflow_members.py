@@ -1,4 +1,4 @@
-"""The coordinator of TensorFlow's cluster: `python -m ... WORK STEPS_PER_CALL SECONDS TIMING_FILE`.
+"""The members of TensorFlow's cluster, as `TF_CONFIG` describes them.
 
 This is the fastest form found: a custom loop without metrics, a legacy optimizer (one fused operation
 a variable, on the server), ready-made batches on the workers, and several steps unrolled into each
@@ -7,11 +7,8 @@ TensorFlow orders the operations on a variable, so each step still reads what th
 """
 
 import math
-import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -19,9 +16,9 @@ import tf_keras
 
 from benchmarks.speed import isolation
 from benchmarks.speed.errors import BenchmarkError
-from benchmarks.speed.models import LEARNING_RATE, build_data, build_model
+from benchmarks.speed.models import build_model, distinct_data
 from benchmarks.speed.timing import Timing
-from benchmarks.speed.workloads import WORKERS, WORKLOADS, Workload
+from benchmarks.speed.workloads import LEARNING_RATE, WORKERS, Workload
 
 
 class Trainer:
@@ -34,7 +31,7 @@ class Trainer:
         self.coordinator = tf.distribute.coordinator.ClusterCoordinator(self.strategy)
         with self.strategy.scope():
             self.model = build_model(work, tf_keras)
-            self.optimizer = tf_keras.optimizers.legacy.Adam(LEARNING_RATE)
+            self.optimizer = getattr(tf_keras.optimizers.legacy, work.optimizer)(LEARNING_RATE)
         self.batches = iter(self.coordinator.create_per_worker_dataset(self._dataset))
         self.call = tf.function(self._steps)
 
@@ -52,7 +49,9 @@ class Trainer:
         return timing
 
     def _dataset(self) -> Any:
-        features, labels = build_data(self.work)
+        (features, labels), times = distinct_data(self.work)
+        features = tf.tile(features, (times, 1))[: self.work.examples]
+        labels = tf.tile(labels, (times,))[: self.work.examples]
         shape = (self.work.epoch_steps, self.work.batch_size)
         batches = tf.reshape(features, (*shape, -1)), tf.reshape(labels, shape)
         return tf.data.Dataset.from_tensor_slices(batches).repeat()
@@ -69,7 +68,17 @@ class Trainer:
         self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
 
 
-def measure(work: Workload, seconds: float) -> Timing:
+def serve() -> None:
+    """Be a worker or a parameter server."""
+    isolation.require()
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    tf.distribute.Server(
+        resolver.cluster_spec(), job_name=resolver.task_type, task_index=resolver.task_id, protocol="grpc"
+    ).join()
+
+
+def coordinate(work: Workload, seconds: float) -> Timing:
+    isolation.require()
     trainer = Trainer(work)
     variables = trainer.model.trainable_variables
     if not all("/job:ps/" in variable.device for variable in variables):
@@ -84,9 +93,3 @@ def measure(work: Workload, seconds: float) -> Timing:
         if not 0 < abs(variable.numpy() - old).max() < math.inf:
             raise BenchmarkError(f"{variable.name} did not change on TensorFlow's server, or is not finite.")
     return timing
-
-
-if __name__ == "__main__":
-    isolation.require()
-    chosen = replace(WORKLOADS[sys.argv[1]], steps_per_call=int(sys.argv[2]))
-    measure(chosen, float(sys.argv[3])).write(Path(sys.argv[4]))
