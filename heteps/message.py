@@ -2,11 +2,13 @@
 
 A request carries buffers, and names the buffers that its reply is to fill. Both ends therefore know every
 size in advance, and bytes are read straight into their destination. A buffer that lies in memory which both
-ends have mapped travels as its offset.
+ends have mapped travels as its offset. One for which the request names a codec travels packed, and is float32 again
+before anything else sees it.
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgpack
@@ -14,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps import errors
+from heteps.compression import CODECS, Codec
 from heteps.errors import HetepsError, ProtocolError, TooLarge
 from heteps.layout import ALIGNMENT, aligned
 
@@ -34,6 +37,14 @@ class Request(NamedTuple):
     header: Header
     buffers: Sequence[Buffer] = ()
     into: Sequence[Buffer] = ()  # what the reply fills, unless it is a refusal
+    codecs: Mapping[int, str] = {}  # of the float32 buffers that may be rounded, counting through both lists
+
+
+class _Inline(NamedTuple):
+    """A buffer whose bytes follow the header."""
+
+    buffer: Buffer
+    codec: Codec | None
 
 
 class Readable(Protocol):
@@ -101,6 +112,32 @@ def _fill(stream: Readable, target: memoryview) -> None:
         target = target[count:]
 
 
+def _receive(stream: Readable, parts: Sequence[_Inline]) -> None:
+    for buffer, codec in parts:
+        if codec is None:
+            _fill(stream, buffer.data)
+            continue
+        room = np.empty(codec.size(min(buffer.size, PIECE_BYTES)), np.uint8)
+        for start in range(0, buffer.size, PIECE_BYTES):
+            floats = buffer[start : start + PIECE_BYTES]
+            packed = room[: codec.size(floats.size)]
+            _fill(stream, packed.data)
+            codec.unpack(packed, floats)
+
+
+def _framed(content: object, parts: Sequence[_Inline], room: Callable[[Buffer, int], Buffer]) -> list[memoryview]:
+    """Chance is seeded by the header, so a request that is sent again has the same bytes, and the next one others."""
+    message = [_frame(content)]
+    for buffer, codec in parts:
+        if codec is None:
+            message.append(buffer.data)
+        else:
+            packed = room(buffer, codec.size(buffer.size))
+            codec.pack(buffer, packed, zlib.crc32(message[0], len(message)))
+            message.append(packed.data)
+    return message
+
+
 def _read_frame(stream: Readable) -> Any:
     magic, version, length = _PREFIX.unpack(read_exactly(stream, _PREFIX.size))
     if magic != MAGIC:
@@ -122,32 +159,36 @@ class Caller:
 
     def __init__(self, shared: Buffer | None = None) -> None:
         self._shared = range(shared.ctypes.data, shared.ctypes.data + shared.size) if shared is not None else None
-        self._awaited: list[memoryview] = []
+        self._awaited: list[_Inline] = []
 
     def encode(self, request: Request) -> list[memoryview]:
-        places, inline = self._locate(request.buffers)
-        reply_places, self._awaited = self._locate(request.into)
-        return [_frame([request.header, places, reply_places]), *inline]
+        places, inline = self._locate(request.buffers, request.codecs, 0)
+        reply_places, self._awaited = self._locate(request.into, request.codecs, len(places))
+        return _framed([request.header, places, reply_places], inline, lambda _, size: np.empty(size, np.uint8))
 
     def decode(self, stream: Readable) -> Header:
         header = _read_frame(stream)
         if not isinstance(header, dict):
             raise ProtocolError("A reply is malformed: its header is not a map.")
         if "error" not in header:
-            for target in self._awaited:
-                _fill(stream, target)
+            _receive(stream, self._awaited)
         return header
 
-    def _locate(self, buffers: Sequence[Buffer]) -> tuple[list[tuple[int, int | None]], list[memoryview]]:
-        """Each buffer's size and offset in shared memory, and those buffers that have no such offset."""
-        places: list[tuple[int, int | None]] = []
+    def _locate(
+        self, buffers: Sequence[Buffer], codecs: Mapping[int, str], first: int
+    ) -> tuple[list[tuple[int, int | str | None]], list[_Inline]]:
+        """Each buffer's size with its codec or its offset in shared memory, and those that have no such offset."""
+        places: list[tuple[int, int | str | None]] = []
         inline = []
-        for buffer in buffers:
-            if self._shared and (address := buffer.ctypes.data) in self._shared and buffer.size:
+        for number, buffer in enumerate(buffers, first):
+            if name := codecs.get(number):
+                places.append((buffer.size, name))
+                inline.append(_Inline(buffer, CODECS[name]))
+            elif self._shared and (address := buffer.ctypes.data) in self._shared and buffer.size:
                 places.append((buffer.size, address - self._shared.start))
             else:
                 places.append((buffer.size, None))
-                inline.append(buffer.data)
+                inline.append(_Inline(buffer, None))
         return places, inline
 
 
@@ -163,7 +204,7 @@ class Answerer:
         self._limit = limit
         self._shared = shared if shared is not None else allocate(0)
         self._room = room
-        self._owed: list[memoryview] = []
+        self._owed: list[_Inline] = []
 
     def decode(self, stream: Readable) -> Request:
         """The next request, once all of it has arrived."""
@@ -175,15 +216,13 @@ class Answerer:
             case _:
                 raise _malformed("it is not a header and two lists of buffers")
         given, into = buffers[: len(places)], buffers[len(places) :]
-        for (_, offset), buffer in zip(places, given, strict=True):
-            if offset is None:
-                _fill(stream, buffer.data)
-        self._owed = [b.data for (_, offset), b in zip(reply_places, into, strict=True) if offset is None]
+        _receive(stream, _inline(places, given))
+        self._owed = _inline(reply_places, into)
         return Request(header, given, into)
 
     def encode(self, reply: Header) -> list[memoryview]:
         owed, self._owed = self._owed, []
-        return [_frame(reply)] if "error" in reply else [_frame(reply), *owed]
+        return _framed(reply, () if "error" in reply else owed, lambda buffer, size: buffer[:size])
 
     def _resolve(self, header: Header, places: list[Any]) -> list[Buffer]:
         if len(places) > MAX_BUFFERS:
@@ -194,11 +233,11 @@ class Answerer:
         block = self._room(header, needed)
         buffers, used = [], 0
         for size, offset in places:
-            if offset is None:
+            if type(offset) is int:
+                buffers.append(self._shared[offset : offset + size])
+            else:
                 buffers.append(block[used : used + size])
                 used += aligned(size)
-            else:
-                buffers.append(self._shared[offset : offset + size])
         return buffers
 
     def _inline_bytes(self, place: object) -> int:
@@ -208,9 +247,18 @@ class Answerer:
         size, offset = place
         if offset is None:
             return aligned(size)
+        if isinstance(offset, str):
+            if offset not in CODECS or size % 4 or CODECS[offset].size(size) > size:
+                raise _malformed("a buffer has no valid codec")
+            return aligned(size)
         if type(offset) is not int or offset % 4 or not 0 <= offset <= self._shared.size - size:
             raise _malformed("a buffer lies outside the shared memory")
         return 0
+
+
+def _inline(places: list[Any], buffers: list[Buffer]) -> list[_Inline]:
+    pairs = zip(places, buffers, strict=True)
+    return [_Inline(buffer, CODECS.get(place)) for (_, place), buffer in pairs if type(place) is not int]
 
 
 def _malformed(why: str) -> ProtocolError:

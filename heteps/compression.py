@@ -1,0 +1,96 @@
+"""Float32 values in fewer bytes, for slow networks. NaN and infinity stay what a shard refuses."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps.optimizers.kernels import kernel
+
+Bytes = NDArray[np.uint8]
+
+BLOCK = 256  # values that share one scale. The packed form of whole blocks can be unpacked by itself
+
+_SIGN, _MAGNITUDE, _INFINITY = np.uint32(0x80000000), np.uint32(0x7FFFFFFF), np.uint32(0x7F800000)
+_LARGEST_BF16, _QUIET_NAN = np.uint32(0x7F7F0000), np.uint32(0x7FC00000)
+_LEVELS = np.float32(127)
+
+
+class Codec(NamedTuple):
+    """Kernels check no bounds: `packed` must have `size(floats.size)` bytes. If that is no more, it may begin them."""
+
+    size: Callable[[int], int]
+    pack: Callable[[Bytes, Bytes, int], None]  # floats, packed, and a seed
+    unpack: Callable[[Bytes, Bytes], None]  # packed, floats
+
+
+@kernel
+def _to_bf16(bits: NDArray[np.uint32], halves: NDArray[np.uint16]) -> None:
+    """To the nearest, and ties to even; but what is finite stays so."""
+    for i in range(bits.size):
+        magnitude = np.uint32(bits[i] & _MAGNITUDE)
+        rounded = min(np.uint32(magnitude + 0x7FFF + (magnitude >> 16 & 1)), _LARGEST_BF16)
+        special = _INFINITY if magnitude == _INFINITY else _QUIET_NAN
+        halves[i] = (bits[i] & _SIGN | (rounded if magnitude < _INFINITY else special)) >> 16
+
+
+@kernel
+def _from_bf16(halves: NDArray[np.uint16], bits: NDArray[np.uint32]) -> None:
+    for i in range(bits.size):
+        bits[i] = np.uint32(halves[i]) << 16
+
+
+@kernel
+def _chance(counter: np.uint32) -> np.float32:
+    """Between 0 and 1, from the finaliser of MurmurHash3. It has few enough bits that 127 plus it is below 128."""
+    mixed = np.uint32((counter ^ counter >> 16) * 0x85EBCA6B)
+    mixed = np.uint32((mixed ^ mixed >> 13) * 0xC2B2AE35)
+    return (np.float32(np.int32(mixed >> 16)) + np.float32(0.5)) / np.float32(1 << 16)
+
+
+@kernel
+def _to_int8(floats: NDArray[np.float32], packed: NDArray[np.int8], seed: int) -> None:
+    """Each block is its values in 127ths of its largest magnitude, and then that magnitude as a float32.
+
+    A value is rounded up or down by chance, so that on average it is right however small it is.
+    """
+    scale = np.zeros(1, np.uint32)
+    for start in range(0, floats.size, BLOCK):
+        values, levels = floats[start : start + BLOCK], packed[start // BLOCK * (BLOCK + 4) :]
+        bits, largest = values.view(np.uint32), np.uint32(0)
+        for i in range(bits.size):
+            largest = max(largest, np.uint32(bits[i] & _MAGNITUDE))  # as bits, NaN is the largest of all
+        scale[0] = largest
+        if 0 < largest < _INFINITY:
+            unit = scale.view(np.float32)[0]
+            for i in range(values.size):
+                levels[i] = np.int8(np.floor(values[i] / unit * _LEVELS + _chance(np.uint32(seed + start + i))))
+        else:
+            levels[: values.size] = 0
+        levels[values.size : values.size + 4] = scale.view(np.int8)
+
+
+@kernel
+def _from_int8(packed: NDArray[np.int8], floats: NDArray[np.float32]) -> None:
+    scale = np.zeros(4, np.int8)
+    for start in range(0, floats.size, BLOCK):
+        values, levels = floats[start : start + BLOCK], packed[start // BLOCK * (BLOCK + 4) :]
+        scale[:] = levels[values.size : values.size + 4]
+        unit = scale.view(np.float32)[0]
+        for i in range(values.size):
+            values[i] = np.float32(levels[i]) / _LEVELS * unit
+
+
+CODECS: Mapping[str, Codec] = {
+    "bf16": Codec(
+        lambda size: size // 2,
+        lambda floats, packed, seed: _to_bf16(floats.view(np.uint32), packed.view(np.uint16)),
+        lambda packed, floats: _from_bf16(packed.view(np.uint16), floats.view(np.uint32)),
+    ),
+    "int8": Codec(
+        lambda size: size // 4 + 4 * -(-size // (4 * BLOCK)),
+        lambda floats, packed, seed: _to_int8(floats.view(np.float32), packed.view(np.int8), seed),
+        lambda packed, floats: _from_int8(packed.view(np.int8), floats.view(np.float32)),
+    ),
+}
