@@ -11,6 +11,7 @@ from heteps.message import Header
 from heteps.servers.archive import Archive
 from heteps.servers.fetching import fetch
 from heteps.servers.holdings import Holdings
+from heteps.servers.meter import Meter
 from heteps.servers.shard import Shard
 
 _RETRY_SECONDS = 0.1
@@ -24,6 +25,7 @@ class Keeper:
     def __init__(self, line: Line, origin: Header, archive: Archive, advertise: Callable[[str], str]) -> None:
         self._line, self._origin, self._archive, self._advertise = line, origin, archive, advertise
         self.holdings = Holdings(line)
+        self.meter = Meter(line.now)
         self.busy = False  # with a long order
         self._incarnation = 0
         self._bell = Bell()
@@ -125,4 +127,4 @@ class Keeper:
 
     def _signed(self, header: Header) -> Header:
         own = {"token": self._origin["token"], "incarnation": self._incarnation}
-        return header | own | {"statistics": self.holdings.statistics()}
+        return header | own | {"statistics": self.holdings.statistics() | {"meter": self.meter.reading()}}

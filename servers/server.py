@@ -90,11 +90,11 @@ class Server:
             raise self._error
         return ended
 
-    def status(self) -> Header | None:
+    def status(self, *, history: bool = True) -> Header | None:
         """The job's, as this server has it if it coordinates, or had it when it last did."""
         with self._locks["seat"]:
             seat = self._node.seat
-            return seat.chair.coordinator.status() if seat.chair else seat.last_status
+            return seat.chair.coordinator.status(history=history) if seat.chair else seat.last_status
 
     @property
     def coordinates(self) -> bool:
@@ -132,8 +132,12 @@ class Server:
             raise Moved("The server is starting.")
         replies: queue.SimpleQueue[Header] = queue.SimpleQueue()
         part = self._node.part_for(request.header)
-        with self._locks[part]:
-            self._node.handle(request, lambda reply: replies.put(reply))  # each must be a ticket of its own
+        self._node.keeper.meter.begin(request)
+        try:
+            with self._locks[part]:
+                self._node.handle(request, lambda reply: replies.put(reply))  # each must be a ticket of its own
+        finally:
+            self._node.keeper.meter.end(request)
         try:
             return replies.get(timeout=self._node.line.deadlines.silence)
         except queue.Empty:

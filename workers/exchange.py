@@ -13,6 +13,7 @@ from heteps.errors import Fenced, Moved, NotFinite, Stale
 from heteps.message import TRANSFER_BYTES, Buffer, Header, Request
 from heteps.optimizers.rule import Optimizer
 from heteps.workers.buffers import Buffers
+from heteps.workers.meter import EXCHANGE
 from heteps.workers.passes import Batch
 from heteps.workers.routes import Routes
 from heteps.workers.session import Session
@@ -69,6 +70,7 @@ class Exchange:
 
     def stage(self, index: int, gradient: NDArray[np.float32]) -> None:
         """Put one variable's gradient in the buffer. All are checked here before any part is sent."""
+        self.session.meter.enter(EXCHANGE)
         if not self.buffers.stage(index, gradient):
             self.session.statistics["not_finite"] += 1
             raise NotFinite(
@@ -110,6 +112,7 @@ class Exchange:
             if batch:
                 batch.of.counted = min(reply["counted"] for reply in replies.values())
                 batch.of.seen = 0 if update.rate is None else batch.of.counted
+            self.session.meter.pushed(update.examples, self.staleness)
             return
 
     def _rejoin(self) -> Steps[None]:

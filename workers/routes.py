@@ -6,6 +6,7 @@ from heteps.effects import Send, Steps, passing
 from heteps.errors import LinkError, Moved
 from heteps.links.line import Wait
 from heteps.message import Header, Request, accepted
+from heteps.workers.meter import EXCHANGE
 from heteps.workers.session import Session
 
 _FIRST_PAUSE = 0.005
@@ -46,6 +47,7 @@ class Routes:
         replies: dict[int, Header] = {}
         seconds, pause = max(line.deadlines.bulk, _MARGIN * self._slowest), _FIRST_PAUSE
         wait: Wait | None = None
+        phase = session.meter.enter(EXCHANGE)
         try:
             while True:
                 started = line.now()
@@ -82,6 +84,7 @@ class Routes:
                 requests = {shard: requests[shard] for shard in failed}
         finally:
             session.unreachable = None
+            session.meter.enter(phase)
 
     def _answers(self, shard: int) -> Steps[bool]:
         probe = self._addresses[shard], Request({"op": "locate", "job": self._line.job})

@@ -7,6 +7,7 @@ from heteps.effects import Steps
 from heteps.errors import HetepsError
 from heteps.links.line import Line
 from heteps.message import Header
+from heteps.workers.meter import Meter
 
 _FAREWELL_SECONDS = 3.0
 
@@ -26,6 +27,7 @@ class Session:
         self.pushed = False  # in this incarnation
         # While `activity` grows, those who wait for this worker go on waiting. `pushes` are those of the whole job.
         self.statistics: Header = {"activity": 0, "not_finite": 0, "pushes": 0, "logs": {}}
+        self.meter = Meter(line.now)
         self._origin, self._links = origin, links
 
     def join(self) -> Steps[None]:
@@ -36,7 +38,7 @@ class Session:
         self.position, self.pushed = self.position or joined["position"], False
 
     def ask(self, header: Header) -> Steps[Header]:
-        return self.line.ask(self._signed(header))
+        return self.meter.asking(header["op"], self.line.ask(self._signed(header)))
 
     def beat(self) -> Steps[None]:
         """Until the job is over. It goes on through a slow step, which is therefore no death."""
@@ -69,4 +71,4 @@ class Session:
         return self._signed(header) | {"statistics": self._statistics()}
 
     def _statistics(self) -> Header:
-        return {**self.statistics, "links": self._links()}
+        return {**self.statistics, "links": self._links(), "meter": self.meter.reading()}

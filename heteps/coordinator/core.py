@@ -56,6 +56,7 @@ class Coordinator:
         if job.now - self._checked >= _CHECK_SECONDS and job.ended is None:
             self._checked, job.stirred = job.now, True
             self._attendance.check()
+            job.gauges.history.look(self._members.members.values(), job.now)
         replies = self._wake(before)
         for ticket, (request, since) in list(self._parked.items()):
             if job.now - since < PARK_SECONDS:
@@ -82,8 +83,8 @@ class Coordinator:
             names = list(self._members.expected) or ["another worker"]
         return f"{listed(names)} to join" if names else None
 
-    def status(self, epochs_from: int = 0) -> Header:
-        return describe(self.job, self.missing(), epochs_from)
+    def status(self, epochs_from: int = 0, *, history: bool = True) -> Header:
+        return describe(self.job, self.missing(), epochs_from, history=history)
 
     @property
     def over(self) -> bool:
@@ -136,7 +137,8 @@ class Coordinator:
         try:
             match request["op"]:
                 case "status":
-                    return {"status": self.status(request.get("epochs_from", 0)), "addresses": self.addresses()}
+                    status = self.status(request.get("epochs_from", 0), history=bool(request.get("history")))
+                    return {"status": status, "addresses": self.addresses()}
                 case "cluster":  # for a process that finds its name in it
                     return {"cluster": job.policy.cluster.to_yaml()}
                 case "join":
@@ -205,6 +207,7 @@ class Coordinator:
         if not statistics or member.state == "left":  # those that it left with are final
             return
         before, member.statistics = member.statistics, statistics
+        job.gauges.hear(member, job.now)
         self._activity += statistics.get("activity") != before.get("activity")
         if statistics["not_finite"] > before.get("not_finite", 0):
             job.note(f"A gradient of {statistics.get('culprit', member.name)} held NaN or infinity, and was refused.")

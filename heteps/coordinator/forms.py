@@ -31,6 +31,7 @@ def _laid_out(terms: Header) -> Header:
 _STATISTICS = _form(
     {"not_finite": _COUNT, "pushes": _COUNT},
     copy_fails=list[_PAIR],
+    meter=dict[str, _AMOUNT],
     progress=list[tuple[int, _COUNT]],
     tallies=dict[str, tuple[float, float, float, float]],
 )

@@ -3,6 +3,7 @@
 from collections import deque
 
 from heteps.coordinator.calls import Call
+from heteps.coordinator.gauges import Gauges
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, Membership, listed
 from heteps.coordinator.modes import ledger_for
@@ -36,6 +37,7 @@ class Job:
         self.heir: str | None = None  # and of the one that is to, from now on
         self.pushes = 0  # the most that any member knows of
         self.tallies: Header = {}  # by worker, from the first shard
+        self.gauges = Gauges()
         self.lost_updates = 0
         self.checkpoints: Header = {"written": 0, "error": None, "resumed_from": None}
         self.events: deque[Header] = deque(maxlen=_MOST_EVENTS)

@@ -39,7 +39,8 @@ class Recorder:
         if self._changes < 0:
             entries["policy"] = job.policy.to_wire()
             job.drawn.update(job.streams)
-        if self._changes != job.changes:
+        entries |= (history := job.gauges.history.news(job.now))
+        if self._changes != job.changes or history:  # the job's clock must be as new as the record
             course = {key: getattr(job, key) for key in _OF_JOB} | {
                 key: getattr(members, key) for key in _OF_MEMBERSHIP
             }
@@ -77,6 +78,7 @@ def job_from(entries: Header, age: float = 0.0) -> Job:
     job.plan, job.deserted = Plan.from_wire(entries["plan"]), job.now if course["deserted"] else None
     job.batch_sizes = dict(entries["batch sizes"])
     job.events = deque(entries["events"], job.events.maxlen)
+    job.gauges.history.restore(entries)
     job.streams = {int(number): Stream(wire["next"], dict(wire["drawn"])) for number, wire in kind("stream").items()}
     _replay(job, course["model"], numbered("call"), numbered("pass"))
     return job

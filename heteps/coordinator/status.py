@@ -1,5 +1,6 @@
 """A job as `heteps status` and `--report` show it. Users store this: keys may be added, and never changed."""
 
+from heteps.coordinator.bottleneck import diagnose
 from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member
@@ -8,7 +9,7 @@ from heteps.message import Header
 FORMAT = 1
 
 
-def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
+def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) -> Header:
     members, plan = job.membership, job.plan
     servers, workers, home = members.of("server"), members.of("worker"), members.with_token(job.home)
     sizes = {} if job.terms.get("custom_loop") else job.batch_sizes  # whose batches heteps does not size
@@ -16,7 +17,11 @@ def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
     if job.ended is not None:
         state = "failed" if job.failure else "finished"
     now = job.now if job.ended is None else job.ended
-    return {
+    ended, gauges = job.ended is not None, job.gauges
+    training = gauges.training_seconds() if ended else 0.0
+    live = [member for member in (*servers, *workers) if member.live and not ended]
+    heard = {member.name for member in live if job.now - member.seen <= job.policy.deadlines.control}
+    status: Header = {
         "format": FORMAT,
         "name": job.policy.cluster.name,
         "state": state,
@@ -36,6 +41,7 @@ def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
                 # As the server counts them, not as planned.
                 "bytes": server.statistics.get("bytes", 0) if server.state != "lost" else 0,
                 "copy_on": next((r.copy.name for r in plan.routes if r.copy and r.owner.name == server.name), None),
+                **gauges.of_server(server.name, ended=ended, heard=server.name in heard, training=training),
             }
             for server in servers
         ],
@@ -49,6 +55,7 @@ def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
                 "logs": worker.statistics.get("logs", {}),
                 **_pushes(job.tallies.get(worker.name)),
                 "refused": {"stale": worker.stale, "not_finite": worker.refused_not_finite},
+                **gauges.of_worker(worker.name, ended=ended, heard=worker.name in heard),
             }
             for worker in workers
         ],
@@ -61,6 +68,12 @@ def describe(job: Job, missing: str | None, epochs_from: int) -> Header:
         "checkpoints": None if job.policy.folder is None else {"folder": job.policy.folder, **job.checkpoints},
         "events": list(job.events),
     }
+    silent = [member.name for member in live if member.name not in heard]
+    status["bottleneck"] = diagnose(status["mode"], status["servers"], status["workers"], silent)
+    if history:
+        gauges.history.look((*servers, *workers), now)
+        status["history"] = gauges.history.summary(now)
+    return status
 
 
 def _member(member: Member) -> Header:
@@ -90,6 +103,7 @@ def _epoch(ledger: Ledger, servers: list[Member], now: float) -> Header:
         "examples_by_shard": by_shard,
         "size": _size(ledger),
         "settled": ledger.result is not None,
+        "started": round(ledger.started, 3),  # 0 if that was before the job resumed
         "seconds": round((now if ledger.ended is None else ledger.ended) - ledger.started, 4),
         "logs": ledger.logs,
     }

@@ -49,7 +49,7 @@ class Members:
         node = self.nodes[name] = Node(line, origin, lambda coordinator: name, folder_at=folder_at)
         if founds:
             node.seat.found(policy)
-        self._network.listen(process, node.handle, node.keeper.holdings.message_limit)
+        self._network.listen(process, node.handle, node.keeper.holdings.message_limit, node.keeper.meter)
         for steps in (*(steps for _, steps in node.background()), self._serve(process, node)):
             Task(self._network, process, steps)
         process.terminate = lambda: Task(self._network, process, self._drain(process, node))

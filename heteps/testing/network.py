@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from heteps.effects import Respond
 from heteps.errors import HetepsError, LinkError, ProtocolError
 from heteps.message import Answerer, Caller, Header, Request, refusal
+from heteps.servers.meter import Meter
 from heteps.testing.loop import Loop, Process
 from heteps.testing.machines import Machine
 
@@ -38,6 +39,7 @@ class Listener(NamedTuple):
     limit: Callable[[], int]  # of a request's bytes
     calls: dict["Call", None]  # those that it has yet to answer
     idle: dict[Process, list[tuple[Caller, Answerer]]]  # connections, by their caller
+    meter: Meter
 
 
 class Network:
@@ -51,8 +53,9 @@ class Network:
         self.messages = 0
         self.trace = hashlib.sha256()  # of each message's time of arrival, ends and header
 
-    def listen(self, process: Process, handle: Handler, limit: Callable[[], int]) -> None:
-        listener = self.listeners[process.name] = Listener(process, handle, limit, {}, {})
+    def listen(self, process: Process, handle: Handler, limit: Callable[[], int], meter: Meter | None = None) -> None:
+        listener = Listener(process, handle, limit, {}, {}, meter or Meter(lambda: self.loop.now))
+        self.listeners[process.name] = listener
 
         def close() -> None:
             del self.listeners[process.name]
@@ -166,6 +169,7 @@ class Call:
             self._answer(refusal(error))
             return
         self._parts = []
+        self._listener.meter.begin(request)
         # Half of what comes and goes, so that a push and a pull cost as much as a push with its reply.
         if size := sum([buffer.size for buffer in (*request.buffers, *request.into)]) / 2:
             wait = self._network.machines[self.address].serve(size)
@@ -174,6 +178,7 @@ class Call:
             self._handle(request)
 
     def _handle(self, request: Request) -> None:
+        self._listener.meter.end(request)
         try:
             self._listener.handle(request, self._answer)
         except HetepsError as error:

@@ -16,6 +16,7 @@ from heteps.message import Header
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
 from heteps.workers.keras.sources import Arrays, ArraySource, Files, FileSource, IndexedSource, SequentialSource, Source
+from heteps.workers.meter import COMPUTE, INPUT
 from heteps.workers.passes import Batch, Pass
 
 _KERAS_BATCH_SIZE = 32
@@ -99,8 +100,11 @@ class Feed:
 
     def batches(self, current: Pass) -> Iterator[tuple[Batch, Arrays | None]]:
         """This worker's batches. Positions that hold no example come with None, and must still be pushed."""
+        meter = self._connection.protocol.session.meter
         for batch in self._connection.batches(current):
+            meter.enter(INPUT)
             arrays = self.source.take(*(self._offset + at for at in (batch.start, batch.stop, current.lease_end)))
+            meter.enter(COMPUTE)
             if arrays is not None:
                 yield current.shortened(batch, self.source.taken), arrays if len(arrays[0]) else None
             elif self.source.unit:
