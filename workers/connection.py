@@ -32,14 +32,16 @@ _log = logging.getLogger("heteps")
 class Connection:
     """Making one joins the job, and waits until all of its first members have."""
 
+    session_type, protocol_type = Session, Protocol
+
     def __init__(self, addresses: Sequence[Address], name: str | None, timeout: float) -> None:
         self._runner, self._heart = Runner(), Runner()
         self._closed = False
         self._line = line_to(name or "This worker", addresses, timeout)
         origin = {"name": name, "token": secrets.token_hex(8), "pid": os.getpid(), "host": machine.name()}
-        self._session = Session(self._line, origin | {"devices": devices.own()}, self._links)
+        self._session = self.session_type(self._line, origin | {"devices": devices.own()}, self._links)
         self._kinds: Header = {}
-        self.protocol = Protocol(self._session)
+        self.protocol = self.protocol_type(self._session)
         self.statistics = self._session.statistics
         try:
             self.run(self._session.join())

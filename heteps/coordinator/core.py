@@ -141,6 +141,8 @@ class Coordinator:
                     return {"status": status, "addresses": self.addresses()}
                 case "cluster":  # for a process that finds its name in it
                     return {"cluster": job.policy.cluster.to_yaml()}
+                case "model":  # for an evaluator, which is no member
+                    return self._model(request.get("known"))
                 case "join":
                     return self._join(request, again)
                 case "exited":  # from a launcher, which sees processes end
@@ -252,6 +254,16 @@ class Coordinator:
             {"server": r.owner.name, "address": address_of(job, r.owner), "pieces": r.pieces} for r in plan.routes
         ]
         return {"plan": plan.version, "model": plan.model, "shards": shards, "progress": self._progress}
+
+    def _model(self, known: object) -> Header:
+        """The terms are left out for one who has them."""
+        job = self.job
+        if job.ended is not None:
+            raise self._verdict(None)
+        model = {"model": job.model, "terms": None if known == job.model else job.terms}
+        model["ready"] = job.plan.model == job.model >= 0 and not job.declaring
+        epochs = len(job.passes) - (job.open_pass is not None)
+        return model | {"job": job.identity, "epochs": epochs, "progress": self._progress}
 
     def _verdict(self, member: Member | None) -> HetepsError:
         if member:
