@@ -72,7 +72,8 @@ class Listener:
         family, *_, (found, *_) = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
         host = str(found)
         self._token = tokens.for_listening(Address(host, address.port))
-        socket.create_server((host, address.port), family=family).close()  # gRPC would not say why
+        # gRPC would not say why
+        socket.create_server((host, address.port), family=family, reuse_port=settings.port_is_reserved()).close()
         direct = stack.enter_context(socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN))
         self._sockets = [direct]
         self._hello: Header = {"socket": direct.getsockname()[1], "shm": None}

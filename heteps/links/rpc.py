@@ -14,6 +14,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc
 
+from heteps import settings
 from heteps.address import Address
 from heteps.links.threads import DaemonExecutor, spawn
 from heteps.links.tls import Tls
@@ -146,7 +147,8 @@ def bind(
     handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
     for service, named in others.items():
         handlers.append(grpc.method_handlers_generic_handler(service, {k: _handler(m) for k, m in named.items()}))
-    server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=_OPTIONS + _SERVER_OPTIONS)
+    options = [*(dict(_OPTIONS) | {"grpc.so_reuseport": int(settings.port_is_reserved())}).items(), *_SERVER_OPTIONS]
+    server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=options)
     if tls:
         return server, server.add_secure_port(str(address), tls.server_credentials())
     return server, server.add_insecure_port(str(address))
