@@ -22,6 +22,7 @@ from heteps.links import tokens
 from heteps.servers.server import Server
 from heteps.workers.client import NumpyClient
 from heteps.workers.connection import Connection
+from heteps.workers.evaluator import Evaluator
 
 _log = logging.getLogger("heteps")
 
@@ -40,7 +41,7 @@ class Client(NumpyClient):
             if not isinstance(value, str | None):
                 raise HetepsError(f"The {what} must be a string, not {value!r}.")
         seconds = settings.timeout(timeout)
-        addresses, name, hosted = entry(address, name, seconds)
+        addresses, name, hosted, evaluates = entry(address, name, seconds)
         self._embedded: Server | None = None
         self._hosts = bool(hosted)  # its server serves other workers too
         try:
@@ -53,7 +54,7 @@ class Client(NumpyClient):
                     addresses = [Address(LOOPBACK, own.port) if own.is_wildcard else own]
                     if post.meeting:
                         until_joined.enter_context(post.meeting.published(own))
-                super().__init__(Connection(addresses, name, seconds))
+                super().__init__((Evaluator if evaluates else Connection)(addresses, name, seconds))
         except BaseException:
             self._stop_embedded()
             raise

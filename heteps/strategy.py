@@ -1,9 +1,12 @@
 """`heteps.Strategy`: the Keras strategy, on this process's client."""
 
 import functools
+from typing import Any
 
 from heteps import settings
 from heteps.client import Client
+from heteps.workers.evaluator import Evaluator
+from heteps.workers.keras.evaluating import follow
 from heteps.workers.keras.strategy import KerasStrategy
 from heteps.workers.modes import mode_terms
 
@@ -28,3 +31,9 @@ class Strategy(KerasStrategy):
     def __init__(self, mode: str = "async", *, max_staleness: float | None = None, correction: str = "full") -> None:
         terms = mode_terms(mode, max_staleness, correction)
         super().__init__(lambda: _client(settings.text(settings.ADDRESS)), terms)
+
+    def fit(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """What `model.fit` runs for a model made in the scope. It has the same arguments and result."""
+        if isinstance(self._connection, Evaluator):
+            follow(self._connection, model, *args, **kwargs)
+        return super().fit(model, *args, **kwargs)

@@ -48,6 +48,8 @@ def node(
     variables = {settings.TIMEOUT: str(policy.deadlines.timeout)}
     if task and task.role == "evaluator" and not name:
         _check(script, "The evaluator")
+        if not settings.text(settings.ADDRESS):  # the script may not know the servers' types without the file
+            variables[settings.ADDRESS] = ",".join(map(str, task.servers(chosen)))
         _run(script, arguments, variables)
     if task and not name:
         name = task.member(chosen)

@@ -16,6 +16,7 @@ from heteps.engines.task import Task
 from heteps.errors import HetepsError
 from heteps.links import tokens
 from heteps.links.routes import is_loopback
+from heteps.workers.evaluator import give_up
 
 _log = logging.getLogger("heteps")
 
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     addresses: Sequence[Address]
     name: str | None
     hosted: tuple[Post, Cluster] | None = None
+    evaluates: bool = False  # it only reads the weights
 
 
 def entry(address: str | None, name: str | None, timeout: float) -> Entry:
@@ -36,8 +38,9 @@ def entry(address: str | None, name: str | None, timeout: float) -> Entry:
     if task is None or task.alone:
         return Entry(given, name)
     if task.role == "evaluator":
-        _log.warning("heteps: an evaluator takes no part in training, so this one exits.")
-        raise SystemExit(0)
+        if not (addresses := given or task.servers(None)):
+            give_up(f"{task.engine} does not say where the job is. Set {settings.ADDRESS} to a server's HOST:PORT.")
+        return Entry(addresses, None, evaluates=True)
     if task.role == "server":
         _check_token(task, task.own())
         become([sys.executable, "-P", "-m", "heteps", "server", f"--timeout={timeout}"], os.environ)

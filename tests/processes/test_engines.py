@@ -1,16 +1,22 @@
 """Whole jobs, with each process given the environment that its engine would give it."""
 
 import json
+import signal
 import socket
 import stat
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
-from heteps import HetepsError
+from heteps import Client, HetepsError
 from heteps.address import Address
+from heteps.cluster import Cluster
+from heteps.coordinator.policy import Policy
+from heteps.deadlines import Deadlines
 from heteps.engines.meeting import Meeting
-from tests.processes.commands import TRAIN, until
+from heteps.servers.server import Server
+from tests.processes.commands import DEADLINE, TRAIN, until
 from tests.processes.jobs import ANY_PORT, with_bytes
 from tests.unit.test_engines import horovod, mpi, slurm, tf_config
 
@@ -26,6 +32,15 @@ client.push({"w": np.ones(50_000)})
 client.barrier()
 steps = -client.pull()["w"].mean()
 print(client.rank, client.world_size, client.is_chief, steps, os.environ.get("COLOUR"), sys.argv[1:])
+"""
+FOLLOWING = """
+import numpy as np, heteps
+with heteps.Client() as client:
+    client.declare({"a": np.ones(2), "b": np.ones(50_000)})
+    for _ in range(3):
+        assert not list(client.batches(3))
+        print(client.is_chief, *(weights.mean() for weights in client.pull().values()), flush=True)
+print("not reached")
 """
 
 
@@ -44,6 +59,43 @@ def test_one_script_takes_every_role_of_tf_config(commands):
     first.process.terminate()  # it would wait for late workers
     assert first.wait() == 0
     commands.assert_nothing_left()
+
+
+def test_an_evaluator_reads_the_weights_and_holds_nobody_up(commands):
+    script, (address,) = commands.write("follow.py", FOLLOWING), free_addresses(1)
+    listed = {"ps": [address], "worker": ["w:1"], "evaluator": ["e:1"]}
+    with Server(Address.parse(address), DEADLINE, Policy(Cluster.of(), Deadlines(DEADLINE))) as server:
+        with Client(address) as client:
+
+            def epoch():
+                for _ in client.batches(3):
+                    client.push({"a": np.ones(2), "b": np.full(50_000, 2)})
+
+            client.declare({"b": np.zeros(50_000), "a": np.zeros(2)}, learning_rate=1, batch_size=1)
+            epoch()
+            evaluator = commands.python(script, env=tf_config(listed, "evaluator", 0))
+            evaluator.expect("-3.0 -6.0\n")
+            evaluator.process.send_signal(signal.SIGSTOP)
+            epoch()
+            evaluator.process.send_signal(signal.SIGCONT)
+            evaluator.expect("-6.0 -12.0\n")
+        assert evaluator.wait() == 0, evaluator
+        assert [worker["name"] for worker in server.status()["workers"]] == ["worker-0"]
+        assert server.status()["events"] == []
+    assert evaluator.out == "False -3.0 -6.0\nFalse -6.0 -12.0\n"
+
+
+def test_a_port_that_tony_holds_is_shared_only_when_it_says_so(monkeypatch):
+    policy = Policy(Cluster.of(), Deadlines(DEADLINE))
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        held.bind(ANY_PORT)
+        address = Address(*held.getsockname())
+        with pytest.raises(HetepsError, match="Cannot listen"):
+            Server(address, DEADLINE, policy)
+        monkeypatch.setenv("TF_GRPC_REUSE_PORT", "true")
+        with Server(address, DEADLINE, policy), Client(str(address)) as client:
+            assert client.is_chief
 
 
 def test_node_takes_the_role_of_its_rank(commands, tmp_path):

@@ -11,7 +11,7 @@ from heteps.coordinator.policy import Policy
 from heteps.deadlines import Deadlines
 from heteps.engines import posts
 from heteps.engines.detection import detect
-from heteps.engines.script import entry
+from heteps.engines.script import Entry, entry
 
 
 def cluster(servers, workers, name="lab"):
@@ -200,7 +200,7 @@ def test_the_inner_launcher_counts():
 )
 def test_a_script_stays_alone(environment, stray):
     environment(stray)
-    assert entry(None, None, 1) == ([], None, None)
+    assert entry(None, None, 1) == Entry([], None)
 
 
 @pytest.mark.parametrize(
@@ -208,16 +208,16 @@ def test_a_script_stays_alone(environment, stray):
 )
 def test_workers_that_are_given_an_address_are_guests_there(environment, variables):
     environment(variables | {"HETEPS_ADDRESS": "first:1"})
-    assert entry(None, None, 1) == ([Address("first", 1)], None, None)
+    assert entry(None, None, 1) == Entry([Address("first", 1)], None)
 
 
 def test_what_the_user_sets_wins(environment):
     environment(tf_config(listing({"ps": 1, "worker": 1}), "worker", 0))
-    assert entry(None, "own", 1) == ([Address("demo-ps-0.ml.svc", 2222)], "own", None)
+    assert entry(None, "own", 1) == Entry([Address("demo-ps-0.ml.svc", 2222)], "own")
     environment({"TF_CONFIG": "nonsense"})
-    assert entry("other:2", None, 1) == ([Address("other", 2)], None, None)
+    assert entry("other:2", None, 1) == Entry([Address("other", 2)], None)
     environment({"HETEPS_ADDRESS": "first:1", "HETEPS_NAME": "new-1"})
-    assert entry(None, None, 1) == ([Address("first", 1)], "new-1", None)
+    assert entry(None, None, 1) == Entry([Address("first", 1)], "new-1")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,129 @@
+"""A process that reads a job's weights and is no member of it, so that nobody ever waits for it."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+
+from heteps.coordinator.plan import layout_of
+from heteps.effects import Steps
+from heteps.links.line import Wait
+from heteps.message import Header, allocate
+from heteps.workers.buffers import Buffers
+from heteps.workers.connection import Connection
+from heteps.workers.exchange import Exchange, Update
+from heteps.workers.passes import LEASE_SECONDS, Batch, Pass
+from heteps.workers.protocol import Duty, Protocol
+from heteps.workers.session import Session
+
+_POLL_SECONDS = 0.1
+_NEVER_FENCED = 1 << 62
+_log = logging.getLogger("heteps")
+
+
+def give_up(why: str) -> NoReturn:
+    """With code 0, since some engines end the whole job when an evaluator fails."""
+    _log.warning("heteps: The evaluator exits: %s", why)
+    raise SystemExit(0)
+
+
+class _Visit(Session):
+    """Its heartbeats count for nothing, but tell it of the job's end."""
+
+    def join(self) -> Steps[None]:
+        self.name = self.line.who = "The evaluator"
+        self.incarnation = _NEVER_FENCED
+        self.position = {"rank": 0, "local_rank": 0, "node_rank": 0, "world_size": 1}
+        self.line.job = (yield from self.ask({"op": "model", "known": -1}))["job"]
+
+
+class Reading(Protocol):
+    """To a script, it is a worker that is never the chief and never gets a batch."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._reader, self._model, self._passes = Exchange(session), -1, 0
+        self._warned = False
+
+    def epochs(self, least: int) -> Steps[int]:
+        """Wait until the job has finished so many, over all its calls of `fit`. Returns how many it has."""
+        view = yield from self._until(lambda view: view["epochs"] >= least, f"the end of epoch {least}")
+        return int(view["epochs"])
+
+    def weights(self, shapes: Sequence[tuple[int, ...]]) -> Steps[list[NDArray[Any]]]:
+        """The true weights, once the job has a model of these shapes. Each shard is read as it is at that moment."""
+        reader = self._reader
+        while True:
+            yield from self._until(lambda view: view["ready"] and self._fits(shapes), "a model like its own")
+            yield from reader.routes.follow(self._model)
+            yield from reader.pull()
+            if reader.clocks:  # otherwise another model has been declared meanwhile
+                return reader.buffers.weights
+
+    def declare(
+        self,
+        buffers: Buffers,
+        reference: int,
+        same: Header,
+        offer: Header | None = None,
+        slots: Callable[[], Iterable[int]] = tuple,
+    ) -> Steps[Header]:
+        if same.get("custom_loop"):
+            self._refuse()
+        self.buffers, self.reference = buffers, reference
+        yield from self.pull()
+        return {}
+
+    def pull(self, *, frozen: bool = True) -> Steps[None]:
+        values = yield from self.weights([weights.shape for weights in self.buffers.weights])
+        for weights, value in zip(self.buffers.weights, values, strict=True):
+            weights[...] = value
+
+    def share(self, offer: Header) -> Steps[Header]:
+        yield from ()
+        return {**offer, "stop": False}
+
+    def open_pass(self, terms: Header, seed: int, order: int | None = None) -> Steps[Pass]:
+        self._passes += 1
+        yield from self.epochs(self._passes)
+        return Pass(self._passes - 1, seed, True, LEASE_SECONDS, self.session.incarnation)
+
+    def next_batch(self, current: Pass, now: Callable[[], float]) -> Steps[Batch | None]:
+        yield from ()
+        return None
+
+    def push(self, update: Update, batch: Batch | None = None) -> Steps[None]:
+        self._refuse()
+
+    def call(self, kind: str, terms: Header, offer: Header, duty: Duty | None = None) -> Steps[Header]:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        give_up("it follows only `fit` and `Client.batches`, and this script trains in a loop of its own.")
+
+    def _until(self, reached: Callable[[Header], bool], what: str) -> Steps[Header]:
+        wait = Wait(self.session.line)
+        while True:
+            view = yield from self.session.ask({"op": "model", "known": self._model})
+            if view["terms"]:
+                layout = layout_of(view["terms"])
+                self._model, self._reader.buffers = view["model"], Buffers(layout, allocate(Buffers.size(layout)))
+            if reached(view):
+                return view
+            wait.go_on(what, view["progress"])
+            yield _POLL_SECONDS
+
+    def _fits(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        fits = list(shapes) == [weights.shape for weights in self._reader.buffers.weights]
+        if not fits and not self._warned:
+            self._warned = True
+            _log.warning("heteps: the evaluator's variables have other shapes than those that the job trains now.")
+        return fits
+
+
+class Evaluator(Connection):
+    """Like a worker that comes too late, it exits with code 0 when it finds that the job has ended."""
+
+    session_type, protocol_type = _Visit, Reading
+    protocol: Reading
