@@ -1,0 +1,54 @@
+"""`make hosts-check`: three network namespaces as three machines, and the commands that the README gives for them."""
+
+import json
+import re
+
+from checks.hosts import sandbox
+from checks.hosts.trial import EPOCHS, Trial
+
+HOSTS = ["first", "second", "third"]
+
+
+def readme() -> list[str]:
+    """The lines of its block for several machines."""
+    blocks = re.findall(r"```sh\n(.*?)```", (sandbox.ROOT / "README.md").read_text(), re.DOTALL)
+    lines = next((block for block in blocks if "--join" in block), "").splitlines()
+    starts = ["export ", "heteps server", "heteps server", "HETEPS_ADDRESS=", "heteps status"]
+    if len(lines) != len(starts) or not all(map(str.startswith, lines, starts)):
+        sandbox.fail("The README's commands for several machines are no longer the five that this check knows.")
+    return lines
+
+
+def main() -> None:
+    with sandbox.entered() as home, sandbox.hosts(home, HOSTS) as on:
+        export, first, second, worker, status = readme()
+        trial = Trial(home, "the README's commands, on three hosts")
+        trial.start(f"{export.partition('from: ')[2]} > ~/job.token")
+        trial.wait()
+        script = trial.folder / "train.py"
+        script.write_text(script.read_text().replace("int(sys.argv[1])", str(EPOCHS)))
+        (hold := trial.folder / "hold").touch()
+        for line, host in [*((worker, host) for host in HOSTS), (second, "second"), (first, "first")]:
+            trial.start(f"{export}\n{line}", on[host])
+        trial.expect("worker-*.json", len(HOSTS))
+
+        shown = trial.start(f"{export}\n{status}", on["third"])
+        trial.wait(last=True)
+        trial.require(all(word in shown.read_text() for word in ("server-1", "worker-2")), "status lacks members")
+        log = trial.start(f"{export}\n{status} --json", on["third"])
+        trial.wait(last=True)
+        job = json.loads(log.read_text())
+        hold.unlink()
+        trial.wait()
+
+        trial.require(sorted(each["host"] for each in trial.trained(len(HOSTS))) == HOSTS, "a host had no worker")
+        servers = {server["name"]: server["host"] for server in job["servers"] if server["bytes"]}
+        trial.require(sorted(servers.values()) == HOSTS[:2], f"the servers that held bytes are {servers}")
+        for each in job["workers"]:
+            links = {name: "shm" if host == each["host"] else "socket" for name, host in servers.items()}
+            trial.require(each["links"] == links, f"the links of the worker on {each['host']} are {each['links']}")
+        trial.passed()
+
+
+if __name__ == "__main__":
+    main()
