@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from heteps.cluster import Group
+from heteps.cluster import Group, WorkerGroup
 from heteps.errors import HetepsError, suggestion
 
 # A worker that shares devices sees the others' too, so its launcher says here which are its own: `nvidia=0,1 tpu=2`.
@@ -46,7 +46,7 @@ _RANGE = re.compile(r"([0-9]{1,3})-([0-9]{1,3})")
 
 def asked(name: str, group: Group) -> dict[Kind, int]:
     """How many devices of each kind one member of the group `name` asks for, in the table's order."""
-    counts: dict[str, int] = dict(getattr(group, "accelerators", {}))
+    counts: dict[str, int] = dict(group.accelerators) if isinstance(group, WorkerGroup) else {}
     for unknown in (kind for kind in counts if kind not in KINDS):
         hint = "For NVIDIA GPUs write `gpu: N` beside it." if unknown.lower() == "gpu" else suggestion(unknown, KINDS)
         raise HetepsError(f"The accelerators of {name} name '{unknown}', which is no kind that heteps knows. {hint}")
@@ -57,7 +57,7 @@ def asked(name: str, group: Group) -> dict[Kind, int]:
 
 
 def shares(group: Group, kind: Kind) -> bool:
-    chosen: bool | None = getattr(group, "share_devices", None)
+    chosen = group.share_devices if isinstance(group, WorkerGroup) else False
     return kind.shared if chosen is None else chosen
 
 
@@ -83,7 +83,7 @@ def present(kind: Kind, root: Path = Path("/")) -> list[str]:
 
 def own(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Ids:
     """This process's devices, whoever has started it."""
-    marked = dict(entry.partition("=")[::2] for entry in environment.get(OWN, "").split())
+    marked = _marked(environment)
     found: dict[Kind, list[str]] = {}
     for kind in KINDS.values():
         if (value := marked.get(kind.name, environment.get(kind.variable))) is not None:
@@ -95,6 +95,15 @@ def own(environment: Mapping[str, str] = os.environ, root: Path = Path("/")) -> 
         if ids and ((key := (kind.slurm, *ids)) not in kept or (not present(kept[key], root) and present(kind, root))):
             kept[key] = kind
     return {kind.name: found[kind] for kind in kept.values()}
+
+
+def own_among_shared_gpus(environment: Mapping[str, str] = os.environ) -> list[int]:
+    """The numbers under which a runtime shows this process's own GPUs, if it sees others' too."""
+    marked = _marked(environment)
+    for kind in (kind for kind in KINDS.values() if kind.ray == GPU.ray and kind.name in marked):
+        seen = parse(environment.get(kind.variable, ""))
+        return [number for number, device in enumerate(seen) if device in parse(marked[kind.name])]
+    return []
 
 
 def variables(group: Group, ids: Ids, neighbours: Iterable[tuple[Group, Ids]] = ()) -> dict[str, str]:
@@ -113,6 +122,10 @@ def precedence(ids: Mapping[str, Sequence[str]]) -> tuple[int, int, int, str]:
     """Sorts a node's workers: by lowest id, with one kind after another, and those with no device last."""
     keys = ((index, *order(device)) for index, name in enumerate(KINDS) for device in ids.get(name, ()))
     return min(keys, default=(len(KINDS), 0, 0, ""))
+
+
+def _marked(environment: Mapping[str, str]) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in environment.get(OWN, "").split())
 
 
 def _listed(ids: Iterable[str]) -> str:

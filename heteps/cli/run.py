@@ -1,15 +1,24 @@
 """`heteps run`."""
 
+from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from heteps.cli import options
+from heteps.coordinator.policy import Policy
 from heteps.errors import HetepsError
 from heteps.launch import course
 from heteps.launch.local import Local
 from heteps.launch.report import check_writable
+from heteps.launch.site import Site
+
+
+class On(StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
 
 
 def run(
@@ -18,6 +27,7 @@ def run(
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
+    on: Annotated[On, Option(help="This machine, or the Ray cluster that it belongs to.")] = On.LOCAL,
     checkpoint_dir: options.CheckpointDir = None,
     checkpoint_every: options.CheckpointEvery = None,
     copies: options.Copies = None,
@@ -26,7 +36,7 @@ def run(
     report: options.Report = None,
     timeout: options.Timeout = None,
 ) -> None:
-    """Start a cluster of processes on this machine, and train on it."""
+    """Start a cluster of processes on this machine or on Ray, and train on it."""
     chosen = options.chosen_cluster(cluster, servers, workers)
     policy = options.chosen_policy(chosen, timeout, silence, copies, checkpoint_dir, checkpoint_every)
     if not script.is_file():
@@ -34,4 +44,14 @@ def run(
     if report:
         check_writable(report, script, cluster)
     command = [str(script), *(arguments or [])]
-    raise Exit(course.run(Local(chosen), policy, command, max_restarts, report))
+    raise Exit(course.run(_site(on, policy, script), policy, command, max_restarts, report))
+
+
+def _site(on: On, policy: Policy, script: Path) -> Site:
+    if on is On.LOCAL:
+        return Local(policy.cluster)
+    if not find_spec("ray"):
+        raise HetepsError("--on ray needs Ray. Install it with: pip install 'heteps[ray]'")
+    from heteps.launch.on_ray.site import Ray
+
+    return Ray(policy, script)

@@ -33,9 +33,7 @@ class Allotment:
         """By member. They win over the shell's and over `env`, since both have had their say."""
         workers = [(group, self._ids[name]) for name, group in self._cluster.worker_members.items() if self._ids[name]]
         return {
-            member: {}
-            if self._left_alone(name)
-            else devices.variables(group, self._ids[member], workers if name in self._cluster.workers else ())
+            member: {} if self._left_alone(name) else devices.variables(group, self._ids[member], workers)
             for name, group in self._groups.items()
             for member in self._members(name)
         }

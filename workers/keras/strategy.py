@@ -15,6 +15,7 @@ from heteps.workers.client import NumpyClient, Position
 from heteps.workers.keras import private
 from heteps.workers.keras.datasets import Datasets, undistributed
 from heteps.workers.keras.fit import fit
+from heteps.workers.keras.gpus import keep_to_own
 from heteps.workers.keras.loop import Loop
 from heteps.workers.keras.sources import Files
 
@@ -23,6 +24,7 @@ class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
     def __init__(self, connect: Callable[[], NumpyClient], mode: Header) -> None:
         if keras.backend.backend() != "tensorflow":
             raise Unsupported(f"the Keras backend '{keras.backend.backend()}'", "Set KERAS_BACKEND=tensorflow.")
+        keep_to_own()
         self._connection, self._mode = connect()._connection, mode
         loop = Loop(self._connection, mode)
         self._datasets = Datasets(self._connection, loop)

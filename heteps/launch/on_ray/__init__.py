@@ -1,0 +1,1 @@
+"""`heteps run --on ray`. Only `site.py` imports Ray."""
