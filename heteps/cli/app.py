@@ -7,6 +7,7 @@ from heteps.cli.export import export
 from heteps.cli.node import node
 from heteps.cli.plan import plan
 from heteps.cli.render import render
+from heteps.cli.report import report
 from heteps.cli.run import run
 from heteps.cli.server import server
 from heteps.cli.simulate import simulate
@@ -26,6 +27,7 @@ app.command(context_settings={"allow_interspersed_args": False})(render)
 app.command()(server)
 app.command()(plan)
 app.command()(status)
+app.command()(report)
 app.command()(drain)
 app.command()(simulate)
 app.command()(export)

@@ -35,6 +35,7 @@ def node(
     silence: options.Silence = None,
     linger: options.Linger = None,
     report: options.Report = None,
+    metrics: options.Metrics = None,
     timeout: options.Timeout = None,
 ) -> None:
     """Be the server or the worker that this task of Slurm, MPI, Kubernetes or TonY is meant to be.
@@ -63,7 +64,7 @@ def node(
     if isinstance(group, ServerGroup):
         post = posts.post_of(task, policy, name)
         post = post._replace(listen=address or post.listen)
-        raise Exit(serving.run(post, policy, Offer(name), report, linger, insecure=insecure))
+        raise Exit(serving.run(post, policy, Offer(name), report, linger, insecure=insecure, metrics=metrics))
     _check(script, name)
     addresses = posts.job_addresses(task, chosen, name, policy.deadlines.timeout)
     _run(script, arguments, variables | {settings.NAME: name, settings.ADDRESS: ",".join(map(str, addresses))})

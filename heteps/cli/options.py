@@ -39,6 +39,9 @@ Linger = Annotated[
     float | None,
     Option(metavar="SECONDS", help="How long the coordinator stays to tell late workers of the end (default 15)."),
 ]
+Metrics = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, with no token. Default host: loopback.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

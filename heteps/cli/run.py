@@ -34,6 +34,7 @@ def run(
     max_restarts: Annotated[int, Option(min=0, metavar="N", help="Of each member that is killed.")] = 3,
     silence: options.Silence = None,
     report: options.Report = None,
+    metrics: options.Metrics = None,
     timeout: options.Timeout = None,
 ) -> None:
     """Start a cluster of processes on this machine or on Ray, and train on it."""
@@ -44,7 +45,7 @@ def run(
     if report:
         check_writable(report, script, cluster)
     command = [str(script), *(arguments or [])]
-    raise Exit(course.run(_site(on, policy, script), policy, command, max_restarts, report))
+    raise Exit(course.run(_site(on, policy, script), policy, command, max_restarts, report, metrics))
 
 
 def _site(on: On, policy: Policy, script: Path) -> Site:

@@ -48,6 +48,7 @@ def server(
     silence: options.Silence = None,
     linger: options.Linger = None,
     report: options.Report = None,
+    metrics: options.Metrics = None,
     timeout: options.Timeout = None,
 ) -> None:
     """Hold shards for one job, and exit when it ends.
@@ -85,7 +86,7 @@ def server(
     else:
         post = Post(Address(LOOPBACK, 0 if join else FIRST_PORT), Address.parse_list(join) if join else [])
     post = post._replace(listen=address or post.listen)
-    raise Exit(serving.run(post, policy, offer, report, linger, insecure=insecure))
+    raise Exit(serving.run(post, policy, offer, report, linger, insecure=insecure, metrics=metrics))
 
 
 def _task(*, placed: bool) -> Task | None:

@@ -1,24 +1,78 @@
 """`heteps status`."""
 
-from contextlib import closing
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from typing import Annotated
 
-from typer import Argument
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+from typer import Argument, Exit, Option
 
 from heteps.address import Address
 from heteps.cli import options
+from heteps.errors import LinkError
 from heteps.launch.report import as_json
 from heteps.launch.tables import status_lines
 from heteps.links.control import Control
+from heteps.message import Header
 
 _SECONDS = 5.0
+_WATCH_SECONDS = 1.0
+_GONE_SECONDS = 10.0  # longer than an election, or a launcher's restart of a server
+_INTERRUPTED = 130
 
 
 def status(
     address: Annotated[str, Argument(metavar="HOST:PORT", help="Any server of the job.")],
+    watch: Annotated[bool, Option("--watch", help="Show it every second, until the job ends.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Show a running job's members and progress."""
-    with closing(Control("heteps status", Address.parse_list(address), _SECONDS)) as control:
-        found = control.ask({"op": "status"})["status"]
-    print(as_json(found) if json else "\n".join(status_lines(found)))
+    """Show a running job's members, where their time goes, and what holds the job back."""
+    addresses = Address.parse_list(address)
+    with closing(Control("heteps status", addresses, _SECONDS)) as control:
+        found = control.ask({"op": "status", "history": json and not watch})["status"]
+        if not watch:
+            print(as_json(found) if json else _text(found))
+            return
+        try:
+            _show(_following(control, found), json=json)
+        except KeyboardInterrupt:
+            raise Exit(_INTERRUPTED) from None
+
+
+def _following(control: Control, found: Header) -> Iterator[Header]:
+    """The coordinator may move, or be started again. `heteps run` stops its servers as soon as the job ends."""
+    yield found
+    heard = time.monotonic()
+    while found["state"] not in ("finished", "failed"):
+        time.sleep(_WATCH_SECONDS)
+        reply = None
+        with suppress(LinkError):
+            reply = control.attempt({"op": "status"}) or control.attempt({"op": "status"})
+        if reply:
+            yield (found := reply["status"])
+            heard = time.monotonic()
+        elif time.monotonic() - heard > _GONE_SECONDS:
+            print(
+                f"heteps: the job has not answered for {_GONE_SECONDS:g} s. It has ended, or is lost.", file=sys.stderr
+            )
+            return
+
+
+def _show(statuses: Iterator[Header], *, json: bool) -> None:
+    console = Console()
+    if json or not (sys.stdout.isatty() and console.is_interactive):
+        for found in statuses:
+            print(as_json(found, indent=None) if json else _text(found) + "\n", flush=True)
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        for found in statuses:
+            live.update(Text(_text(found)), refresh=True)
+
+
+def _text(found: Header) -> str:
+    encoding = sys.stdout.encoding or "ascii"
+    return "\n".join(status_lines(found)).encode(encoding, "backslashreplace").decode(encoding)

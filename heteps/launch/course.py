@@ -12,6 +12,7 @@ from heteps.coordinator.policy import Policy
 from heteps.errors import HetepsError
 from heteps.launch import environment, report, tables
 from heteps.launch.display import Display
+from heteps.launch.exporter import Exporter
 from heteps.launch.fleet import Fleet
 from heteps.launch.outcome import Outcome
 from heteps.launch.restarts import Restarts
@@ -23,7 +24,9 @@ _GRACE_SECONDS = 5.0
 _LEAST_START_SECONDS = 30.0  # imports from a cold disk may outlast a short timeout
 
 
-def run(site: Site, policy: Policy, script: Sequence[str], restarts: int, to: Path | None) -> int:
+def run(
+    site: Site, policy: Policy, script: Sequence[str], restarts: int, to: Path | None, metrics: str | None = None
+) -> int:
     """Run `script` on every worker, and return the exit code."""
     environment.check(policy.cluster)
     signals: list[int] = []
@@ -33,6 +36,7 @@ def run(site: Site, policy: Policy, script: Sequence[str], restarts: int, to: Pa
                 stack.callback(signal.signal, number, signal.signal(number, lambda got, _: signals.append(got)))
         stack.enter_context(environment.job_token())
         display = stack.enter_context(Display(policy.deadlines.timeout))
+        stack.enter_context(Exporter(metrics).serving(display.status, display.say))
         stack.callback(site.close)
         site.open(lambda remark: display.warn(f"heteps: {remark}"), lambda: signals)
         with Fleet(site, policy, script, display) as fleet:
@@ -173,8 +177,9 @@ class _Job:
     def _refresh(self) -> bool:
         """Returns whether the coordinator has answered."""
         known = self.status.get("epochs", [])[: self._display.epochs_shown]
-        if reply := self._fleet.ask({"op": "status", "epochs_from": len(known)}):
-            self.status = reply["status"] | {"epochs": known + reply["status"]["epochs"]}
+        request = {"op": "status", "epochs_from": len(known), "history": report.history_due(self.status)}
+        if reply := self._fleet.ask(request):
+            self.status |= reply["status"] | {"epochs": known + reply["status"]["epochs"]}
             self._display.update(self.status)
         return reply is not None
 

@@ -15,6 +15,8 @@ from heteps.launch import tables
 from heteps.links.line import notice_seconds
 from heteps.message import Header
 
+_FRESH_SECONDS = 3.0
+
 
 class Display:
     def __init__(self, timeout: float) -> None:
@@ -22,6 +24,7 @@ class Display:
         self._lock = threading.Lock()
         self._plan: list[object] = []
         self._event: Header = {}
+        self._latest: tuple[float, Header | None] = 0.0, None
         self.epochs_shown = 0  # how many have had their line
         self._noticed = time.monotonic()
         self._bar = Progress(
@@ -55,7 +58,13 @@ class Display:
     def warn(self, line: str) -> None:
         self._write(line, sys.stderr)
 
+    def status(self) -> Header | None:
+        """The job's, unless the coordinator has stopped answering."""
+        at, status = self._latest
+        return status if time.monotonic() - at < _FRESH_SECONDS else None
+
     def update(self, status: Header) -> None:
+        self._latest = time.monotonic(), status
         epochs, over = status["epochs"], status["state"] in ("finished", "failed")
         planned = [server for server in status["servers"] if server.get("weight_bytes")]
         placed = all(server["bytes"] >= server["weight_bytes"] for server in planned)

@@ -8,9 +8,16 @@ from heteps.errors import HetepsError
 from heteps.message import Header
 
 
-def as_json(content: Header) -> str:
+def as_json(content: Header, indent: int | None = 2) -> str:
     """Strict JSON, in which a loss of NaN is null."""
-    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2)
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)
+
+
+def history_due(status: Header) -> bool:
+    """Whether a launcher's copy lags. It is all that the report will have, if the coordinator is killed."""
+    if not (history := status.get("history")):
+        return True
+    return bool(status["seconds"] > (len(history["loss"]) + 1) * history["interval"])
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:

@@ -11,6 +11,7 @@ from heteps.coordinator.policy import Policy
 from heteps.engines.posts import Post
 from heteps.errors import HetepsError
 from heteps.launch import report
+from heteps.launch.exporter import Exporter
 from heteps.launch.fleet import LISTENING
 from heteps.links import tokens
 from heteps.links.threads import DaemonExecutor
@@ -19,16 +20,29 @@ from heteps.servers.server import Offer, Server
 _POLL_SECONDS = 0.05
 
 
-def run(post: Post, policy: Policy, offer: Offer, to: Path | None, linger: float, *, insecure: bool) -> int:
+def run(
+    post: Post,
+    policy: Policy,
+    offer: Offer,
+    to: Path | None,
+    linger: float,
+    *,
+    insecure: bool,
+    metrics: str | None = None,
+) -> int:
     """Returns the exit code. Of the policy, a server that joins a job uses only the timeout and the folder."""
     if to and not post.join:
         report.check_writable(to)
+    exporter = Exporter(metrics)
     signals = noting_signals()
     tokens.adopt(post.join)
     with tokens.when_lacking("insecure" if insecure else "loopback"):
         server = Server(post.listen, policy.deadlines.timeout, post.join or policy, offer, policy.folder)
     print(f"{LISTENING}{server.address}", flush=True)
-    with server, post.meeting.published(server.address) if post.meeting else nullcontext():
+    exporting = exporter.serving(
+        lambda: server.status(history=False) if server.coordinates else None, lambda line: print(line, flush=True)
+    )
+    with server, exporting, post.meeting.published(server.address) if post.meeting else nullcontext():
         return serve(server, signals, to, linger)
 
 

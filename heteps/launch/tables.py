@@ -1,12 +1,16 @@
 """A plan or a status, as text for people."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from heteps.coordinator.figures import devices_text, rate_text, traffic_text
+from heteps.coordinator.gauges import PHASES
 from heteps.message import Header
 from heteps.units import show_bytes
 
 _EVENTS_SHOWN = 5
+_STEP = ("input", "compute", "exchange")
+_LEAST_SHOWN = 0.005  # of a worker's time, for another phase to get a column
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
@@ -36,27 +40,61 @@ def plan_lines(plan: Header) -> list[str]:
 
 
 def worker_lines(status: Header) -> list[str]:
+    """And the bottleneck. Staleness is the mean and the largest."""
+    workers = status["workers"]
+    phases = [phase for phase in PHASES if phase in _STEP or any(_share(w, phase) >= _LEAST_SHOWN for w in workers)]
+    heads = ["worker", "state", "pid", "device", "batch", "examples", "pushes", "rate", "staleness", *phases, "link"]
     rows = [
         [
-            *(worker[key] for key in ("name", "state", "pid", "batch_size", "examples", "pushes")),
+            *(worker[key] for key in ("name", "state", "pid")),
+            worker["pid"] and devices_text(worker.get("devices")),
+            *(worker[key] for key in ("batch_size", "examples", "pushes")),
+            _shown(worker.get("rate"), rate_text),
             f"{worker['staleness_mean']:.1f} / {worker['staleness_max']:.1f}",
+            *(_shown((worker.get("time") or {}).get(phase), "{:.0%}".format) for phase in phases),
             ",".join(sorted(set(worker["links"].values()))),
         ]
-        for worker in status["workers"]
+        for worker in workers
     ]
-    return table([["worker", "state", "pid", "batch", "examples", "pushes", "staleness mean / max", "link"], *rows])
+    found = status.get("bottleneck")
+    return [*table([heads, *rows]), *([found["text"]] if found else [])]
+
+
+def server_lines(status: Header) -> list[str]:
+    tables = status.get("tables") or []
+    heads = ["server", "state", "pid", "address", "device", "holds", *["tables"][: len(tables)], "in", "out", "load"]
+    rows = [
+        [
+            server["name"],
+            server["state"] + (", coordinates" if server["name"] == status.get("coordinator") else ""),
+            *(server[key] for key in ("pid", "address")),
+            server.get("device", "cpu"),
+            show_bytes(server["bytes"]),
+            *([_shown(server.get("table_bytes"), show_bytes)] if tables else []),
+            *(_shown((server.get("traffic") or {}).get(way), traffic_text) for way in ("received", "sent")),
+            _shown(server.get("load"), "{:.0%}".format),
+        ]
+        for server in status["servers"]
+    ]
+    of_tables = [[each["name"], f"{each['rows']:,}", show_bytes(each["bytes"])] for each in tables]
+    return [*table([heads, *rows]), *(table([["table", "rows", "holds"], *of_tables]) if tables else [])]
 
 
 def status_lines(status: Header) -> list[str]:
+    """A job may run an earlier release, which lacks the later keys."""
     detail = status["error"] or (status["waiting_for"] and f"waiting for {status['waiting_for']}")
-    servers = [[s["name"], s["state"], s["pid"], s["address"], show_bytes(s["bytes"])] for s in status["servers"]]
-    return [
-        f"{status['name']}: {status['state']}" + (f", {detail}" if detail else ""),
-        *map(epoch_line, status["epochs"][-1:]),
-        *table([["server", "state", "pid", "address", "holds"], *servers]),
-        *(worker_lines(status) if status["workers"] else []),
-        *(f"At {event['seconds']:.1f} s: {event['text']}" for event in status["events"][-_EVENTS_SHOWN:]),
-    ]
+    events = [f"At {event['seconds']:.1f} s: {event['text']}" for event in status["events"][-_EVENTS_SHOWN:]]
+    head = [f"{status['name']}: {status['state']}" + (f", {detail}" if detail else "")]
+    parts = [server_lines(status), worker_lines(status) if status["workers"] else [], events]
+    return [*head, *map(epoch_line, status["epochs"][-1:]), *(line for part in parts if part for line in ("", *part))]
+
+
+def _share(worker: Header, phase: str) -> float:
+    return (worker.get("time") or {}).get(phase) or 0.0
+
+
+def _shown(value: float | None, show: Callable[[float], str]) -> str | None:
+    return None if value is None else show(value)
 
 
 def epoch_name(epoch: Header) -> str:

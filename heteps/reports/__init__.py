@@ -1,0 +1,1 @@
+"""`heteps report`: a job's JSON as one HTML page."""
