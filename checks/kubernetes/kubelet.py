@@ -1,0 +1,132 @@
+"""A stand-in for every node's kubelet, and for the cluster's DNS. It acts on pods as the API server has stored them."""
+
+import base64
+import re
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from checks.kubernetes.control_plane import Namespace, Object
+from checks.kubernetes.machines import Machine, Names
+from tests.render.rendering import started
+
+
+@dataclass
+class Run:
+    member: str  # the group, and the pod's index
+    node: str
+    machine: Machine
+    ready: bool = False
+    reported: bool = False  # its end
+    asked_to_stop: float | None = None
+
+
+class Kubelet:
+    def __init__(self, namespace: Namespace, folder: Path) -> None:
+        self.runs: dict[str, Run] = {}  # by the pod's uid, in the order of their starts
+        self._namespace, self._folder, self._names = namespace, folder, Names(folder)
+
+    def sync(self) -> None:
+        pods = [pod for pod in self._namespace.all("pods").values() if pod["spec"].get("nodeName")]
+        for pod in pods:
+            with suppress(LookupError):  # it has gone meanwhile
+                self._tend(pod)
+        self._names.publish(self._addresses(pods))
+
+    def close(self) -> None:
+        for run in self.runs.values():
+            run.machine.close()
+
+    def _tend(self, pod: Object) -> None:
+        meta, container = pod["metadata"], pod["spec"]["containers"][0]
+        run = self.runs.get(meta["uid"]) or self._start(pod)
+        if (code := run.machine.code) is not None:
+            if not run.reported:
+                run.reported, run.ready = True, False
+                self._report(pod, run, "Failed" if code else "Succeeded", {"terminated": {"exitCode": code}})
+                run.machine.close()
+            if meta.get("deletionGracePeriodSeconds"):
+                self._namespace.call("DELETE", "pods", meta["name"], {"gracePeriodSeconds": 0})
+        elif meta.get("deletionTimestamp") and run.asked_to_stop is None:
+            run.asked_to_stop = time.monotonic()
+            run.machine.signal(signal.SIGTERM)
+        elif run.asked_to_stop and time.monotonic() - run.asked_to_stop > meta["deletionGracePeriodSeconds"]:
+            run.machine.signal(signal.SIGKILL)
+        elif not run.ready and all(_passes(container[key], run.machine.address) for key in container if "Probe" in key):
+            run.ready = True
+            self._report(pod, run, "Running", {"running": {}})
+
+    def _start(self, pod: Object) -> Run:
+        meta, spec, (container,) = pod["metadata"], pod["spec"], pod["spec"]["containers"]
+        command, variables = started(container, lambda source: self._look_up(pod, source))
+        volumes = {volume["name"]: self._volume(volume) for volume in spec["volumes"]}
+        machine = Machine(spec.get("hostname", meta["name"]), self._names, self._folder / f"{meta['name']}.log")
+        machine.start(command, variables, {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"]})
+        member = f"{meta['labels']['heteps/group']}-{machine.host.rpartition('-')[2]}"
+        run = self.runs[meta["uid"]] = Run(member, spec["nodeName"], machine)
+        return run
+
+    def _look_up(self, pod: Object, source: Object) -> str:
+        if secret := source.get("secretKeyRef"):
+            return base64.b64decode(self._namespace.all("secrets")[secret["name"]]["data"][secret["key"]]).decode()
+        _, section, key, _ = re.split(r"metadata\.|\['|'\]", source["fieldRef"]["fieldPath"])
+        return str(pod["metadata"][section][key])
+
+    def _volume(self, volume: Object) -> Path:
+        if claim := volume.get("persistentVolumeClaim"):
+            name = self._namespace.all("persistentvolumeclaims")[claim["claimName"]]["spec"]["volumeName"]
+            return Path(
+                self._namespace.plane.call("GET", f"/api/v1/persistentvolumes/{name}")["spec"]["hostPath"]["path"]
+            )
+        folder = self._folder / f"volume-{volume['name']}"
+        if not folder.exists():
+            folder.mkdir()
+            if "secret" in volume:
+                for name, text in self._namespace.all("secrets")[volume["secret"]["secretName"]]["data"].items():
+                    (folder / name).write_bytes(base64.b64decode(text))
+            else:
+                for name, text in self._namespace.all("configmaps")[volume["configMap"]["name"]]["data"].items():
+                    (folder / name).write_text(text)
+        return folder
+
+    def _report(self, pod: Object, run: Run, phase: str, state: Object) -> None:
+        (container,) = pod["spec"]["containers"]
+        status = {"name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0}
+        others = [condition for condition in pod["status"].get("conditions", []) if condition["type"] != "Ready"]
+        whole = {
+            "phase": phase,
+            "conditions": [*others, {"type": "Ready", "status": str(run.ready)}],
+            "containerStatuses": [status | {"ready": run.ready, "state": {"running": None, **state}}],
+        }
+        self._namespace.call("PATCH", "pods", f"{pod['metadata']['name']}/status", {"status": whole})
+
+    def _addresses(self, pods: list[Object]) -> dict[str, str]:
+        """The names of headless Services, each also in the short forms that a pod's search path completes."""
+        found = {}
+        for name, service in self._namespace.all("services").items():
+            for pod in pods:
+                run, spec = self.runs.get(pod["metadata"]["uid"]), service["spec"]
+                selected = spec["selector"].items() <= pod["metadata"]["labels"].items()
+                if run and selected and not run.reported and (run.ready or spec.get("publishNotReadyAddresses")):
+                    short = f"{run.machine.host}.{name}" if pod["spec"].get("subdomain") == name else name
+                    found |= dict.fromkeys((short, f"{short}.{self._namespace.name}.svc"), run.machine.address)
+        return found
+
+
+def _passes(probe: Object, address: str) -> bool:
+    if "tcpSocket" in probe:
+        with suppress(OSError), socket.create_connection((address, probe["tcpSocket"]["port"]), 1):
+            return True
+        return False
+    target, options = f"{address}:{probe['grpc']['port']}", [("grpc.enable_http_proxy", 0)]
+    with suppress(grpc.RpcError), grpc.insecure_channel(target, options) as channel:
+        request = health_pb2.HealthCheckRequest(service=probe["grpc"].get("service", ""))
+        reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=probe["timeoutSeconds"])
+        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+    return False

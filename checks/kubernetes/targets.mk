@@ -1,0 +1,13 @@
+KUBERNETES := .venv/kubernetes
+
+.PHONY: kubernetes-check
+
+# It runs in a network of its own, which has no way out, and every process that it starts ends with it.
+kubernetes-check: .venv/installed $(KUBERNETES)/bin/kube-apiserver
+	PATH="$(abspath $(KUBERNETES))/bin:$$PATH:/usr/sbin:/sbin" \
+	unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
+	$(BIN)/python -m pytest -v checks/kubernetes $(if $(ONLY),-k '$(ONLY)')
+
+$(KUBERNETES)/bin/kube-apiserver: | .venv/installed
+	micromamba create --quiet --yes --prefix $(abspath $(KUBERNETES)) --override-channels --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd bubblewrap
