@@ -48,6 +48,10 @@ class NotFinite(HetepsError):
     """A gradient held NaN or infinity. None of it was applied."""
 
 
+class NeedsGpu(HetepsError):
+    """A server's group has a GPU. The server is to open it, and then ask to join again."""
+
+
 class Unsupported(HetepsError):
     """A setting that heteps cannot honour."""
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from heteps.errors import HetepsError
@@ -12,15 +12,37 @@ from heteps.ranges import Range
 from heteps.units import show_bandwidth, show_bytes
 
 SMALLEST_SHARD = 16 * 1024  # bytes of weights that are worth a round trip
+FIRST_GPU = "cuda:0"
 
 
 @dataclass(frozen=True)
 class Capacity:
     name: str
-    memory: int
+    memory: int  # main memory
     bandwidth: float | None = None
     share: float | None = None
     local_workers: int = 0  # workers that use this server's network card
+    device: str = "cpu"
+    gpu_memory: int | None = None  # with it, weights and optimizer state lie there, and only buffers in `memory`
+
+    @property
+    def shard_memory(self) -> int:
+        return self.memory if self.gpu_memory is None else self.gpu_memory
+
+    def times(self, held: int, buffers: int = 0) -> float:
+        """How many times over it has room for so many bytes of weights and state, and of buffers."""
+        if self.gpu_memory is None:
+            return self.memory / max(held + buffers, 1)
+        return min(self.gpu_memory / max(held, 1), self.memory / buffers if buffers else math.inf)
+
+    def less(self, held: int, buffers: int = 0) -> "Capacity":
+        """What is left beside those."""
+        if self.gpu_memory is None:
+            return replace(self, memory=self.memory - held - buffers)
+        return replace(self, memory=self.memory - buffers, gpu_memory=self.gpu_memory - held)
+
+    def show_memory(self) -> str:
+        return f"{'memory' if self.gpu_memory is None else 'GPU memory'} {show_bytes(self.shard_memory)}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,8 @@ class Placement:
             "weight_bytes": self.weight_bytes,
             "buffer_bytes": self.buffer_bytes,
             "memory": self.capacity.memory,
+            "device": self.capacity.device,
+            "gpu_memory": self.capacity.gpu_memory,
             "bandwidth": self.capacity.bandwidth,
             "reason": self.reason,
         }
@@ -60,35 +84,41 @@ class Placement:
 def place(layout: Layout, servers: Sequence[Capacity], workers: int, reserve: Reserve | None = None) -> list[Placement]:
     """Cut every section among `servers` in proportion to their capacity, within their memory."""
     reserve = reserve or Reserve()
-    costs = [_held(section) + _buffers(section, workers, reserve) for section in layout.sections]
-    needed = sum(cost * section.size for cost, section in zip(costs, layout.sections, strict=True))
+    costs = [(_held(section), _buffers(section, workers, reserve)) for section in layout.sections]
+    held = sum(_held(section) * section.size for section in layout.sections)
+    buffers = sum(_buffers(section, workers, reserve) * section.size for section in layout.sections)
     weights, reasons = _weights(servers, workers)
-    limits = [server.memory / max(needed, 1) for server in servers]
+    limits = [server.times(held, buffers) for server in servers]
     fractions = _fill(weights, limits)
     if not any(server.share for server in servers):
         for index in _not_worth_a_trip(weights, limits, layout.size):
             weights[index], reasons[index] = 0, "unused: the model is too small to be worth a round trip"
         fractions = _fill(weights, limits)
 
-    room = [server.memory for server in servers]
+    room = list(servers)
     pieces: list[list[Range]] = [[] for _ in servers]
-    for cost, section in zip(costs, layout.sections, strict=True):
-        most = [left // (cost * ALIGNMENT) for left in room]
+    for (kept, passing), section in zip(costs, layout.sections, strict=True):
+        most = [int(left.times(kept * ALIGNMENT, passing * ALIGNMENT)) for left in room]
         if sum(most) * ALIGNMENT < section.size:
-            raise HetepsError(_too_large(layout, servers, needed, workers))
+            raise HetepsError(_too_large(layout, servers, held + buffers, workers))
         start = section.start
         for index, blocks in enumerate(_round(fractions, section.size // ALIGNMENT, most)):
             pieces[index].append((start, start + blocks * ALIGNMENT))
             start += blocks * ALIGNMENT
-            room[index] -= blocks * ALIGNMENT * cost
+            room[index] = room[index].less(blocks * ALIGNMENT * kept, blocks * ALIGNMENT * passing)
 
     plan = []
     for index, server in enumerate(servers):
         sizes = [(stop - start, s) for (start, stop), s in zip(pieces[index], layout.sections, strict=True)]
         if weights[index] and fractions[index] >= limits[index]:
-            reasons[index] = f"full: limited by memory {show_bytes(server.memory)}"
+            limit = (
+                server.show_memory() if server.times(held) <= limits[index] else f"memory {show_bytes(server.memory)}"
+            )
+            reasons[index] = f"full: limited by {limit}"
         elif not weights[index] and any(size for size, _ in sizes):
             reasons[index] = "holds what the others have no room for"
+        if server.device != "cpu" and server.gpu_memory is None:
+            reasons[index] += "; `memory` stands in for the GPU's, which is read when the server starts"
         plan.append(
             Placement(
                 server,
@@ -117,7 +147,7 @@ def _weights(servers: Sequence[Capacity], workers: int) -> tuple[list[float], li
         return weights, [f"share {weight:g}" for weight in weights]
     declared = [server.bandwidth for server in servers if server.bandwidth]
     if not declared:
-        return [s.memory for s in servers], [f"memory {show_bytes(s.memory)}" for s in servers]
+        return [s.shard_memory for s in servers], [s.show_memory() for s in servers]
     cards = [server.bandwidth or min(declared) for server in servers]
     # The job's traffic fills all cards, and a worker's part of it also crosses its own machine's card.
     each_worker = sum(cards) / (workers + sum(server.local_workers for server in servers))
@@ -175,6 +205,10 @@ def _too_large(layout: Layout, servers: Sequence[Capacity], needed: int, workers
     there = sum(server.memory for server in servers)
     state = sum(len(section.rule.slots) * section.size for section in layout.sections)
     unusable = ", of which each leaves a remainder too small to use" if needed <= there else ""
+    if on_gpus := sum(server.gpu_memory or 0 for server in servers):
+        unusable = (
+            f" and {show_bytes(on_gpus)} on GPUs. A GPU server keeps weights and state there, and buffers in memory"
+        )
     return (
         f"The model does not fit: it needs {show_bytes(needed)} ({needed:,} bytes), and the servers have "
         f"{show_bytes(there)} ({there:,} bytes) of memory{unusable}. "

@@ -4,10 +4,24 @@ from collections.abc import Sequence
 
 from heteps.effects import Send, Steps, passing
 from heteps.links.line import Line
-from heteps.message import TRANSFER_BYTES, Buffer, Header, Request, accepted
+from heteps.message import TRANSFER_BYTES, Buffer, Header, Request, accepted, allocate
+from heteps.servers.store import Store
 
 _TRIES = 3
 _RETRY_SECONDS = 0.05
+
+
+def fill(line: Line, sources: Sequence[Header], section: int, store: Store) -> Steps[None]:
+    """Give `store` all that the sources have of it."""
+    buffer = allocate(min(store.size, TRANSFER_BYTES))
+    for row in range(store.rows):
+        for source in sources:
+            first, last = source["pieces"][section]
+            first, last = max(first, store.start), min(last, store.start + store.size)
+            for at in range(first, last, TRANSFER_BYTES):
+                part = buffer[: last - at]
+                yield from fetch(line, [source], section, row, at, part)
+                store.write(row, at - store.start, part)
 
 
 def fetch(line: Line, sources: Sequence[Header], section: int, row: int, start: int, into: Buffer) -> Steps[None]:

@@ -1,6 +1,6 @@
 """All that one server holds, and who may touch it now. A plain object, like the shards in it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heteps.effects import Bell, Respond
@@ -10,7 +10,7 @@ from heteps.message import TRANSFER_BYTES, Header, Request
 from heteps.servers import requests
 from heteps.servers.copies import Copy, Log
 from heteps.servers.shard import Shard
-from heteps.servers.store import Block
+from heteps.servers.store import Store
 
 OPERATIONS = (*requests.OF_WORKERS, "copy", "fetch")
 
@@ -33,7 +33,7 @@ class Holdings:
         self._marks: dict[int, Header] = {}  # for each shard that it owns, the last push that it took from each worker
         self._copies: dict[int, Copy] = {}
         self._allowed: Header | None = None  # while pushes are held, the marks up to which they still pass
-        self._snapshot: tuple[int | None, dict[int, list[Block]]] = None, {}
+        self._snapshot: tuple[int | None, dict[int, list[Store]]] = None, {}
         self.fence({"up_to": 0, "but": ()})
 
     def message_limit(self) -> int:
@@ -47,8 +47,8 @@ class Holdings:
         if header["job"] != self._line.job or self._line.job is None:
             raise Moved("This server has no shard of that job.")
         if header["op"] == "fetch":
-            block = self._blocks(header)[header["section"]]
-            request.into[0][:] = block.window(header["row"], header["offset"], request.into[0].size)
+            store, into = self._stores(header)[header["section"]], request.into[0]
+            store.window(header["row"], header["offset"] - store.start, into.size).read(into)
             respond({})
         elif header["plan"] != self._plan:
             raise Moved(f"A request is for plan {header['plan']}; the plan here is {self._plan}.")
@@ -114,8 +114,8 @@ class Holdings:
         """Let pushes pass. With a number, first keep the bytes as they stand; without, drop those that were kept."""
         self._snapshot = None, {}
         if snapshot is not None:
-            owned = {index: shard.blocks() for index, shard in self.owned().items()}
-            self._snapshot = snapshot, {i: [Block(b.start, b.rows.copy()) for b in owned[i]] for i in owned}
+            owned = self.owned()
+            self._snapshot = snapshot, {i: [store.snapshot() for store in owned[i].stores] for i in owned}
         self._allowed = None
 
     def statistics(self) -> Header:
@@ -152,12 +152,12 @@ class Holdings:
         else:
             respond(reply)
 
-    def _blocks(self, header: Header) -> list[Block]:
+    def _stores(self, header: Header) -> Sequence[Store]:
         number, kept = self._snapshot
         if "snapshot" in header and header["snapshot"] == number and header["shard"] in kept:
             return kept[header["shard"]]
         if header.get("plan") == self._plan and self._allowed is not None and header["shard"] in self._marks:
-            return self._shards[header["shard"]].blocks()
+            return self._shards[header["shard"]].stores
         raise HetepsError("The bytes that were to be fetched are no longer there.")
 
     def _close_logs(self) -> None:

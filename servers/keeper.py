@@ -5,14 +5,17 @@ from contextlib import suppress
 
 from heteps.deadlines import PARK_SECONDS
 from heteps.effects import Bell, Listen, Steps
-from heteps.errors import Fenced, HetepsError, JobEnded, LinkError
+from heteps.errors import Fenced, HetepsError, JobEnded, LinkError, NeedsGpu
 from heteps.links.line import Line, Wait
 from heteps.message import Header
+from heteps.placement import FIRST_GPU
 from heteps.servers.archive import Archive
-from heteps.servers.fetching import fetch
+from heteps.servers.fetching import fill
+from heteps.servers.gpu import open_device
 from heteps.servers.holdings import Holdings
 from heteps.servers.meter import Meter
 from heteps.servers.shard import Shard
+from heteps.servers.store import CPU, Device
 
 _RETRY_SECONDS = 0.1
 _IDLE_SECONDS = 60.0
@@ -22,8 +25,11 @@ _FAREWELL_SECONDS = 3.0
 class Keeper:
     """`origin` is what the server says of itself. `advertise` gives its address, from that of the coordinator."""
 
-    def __init__(self, line: Line, origin: Header, archive: Archive, advertise: Callable[[str], str]) -> None:
+    def __init__(
+        self, line: Line, origin: Header, archive: Archive, advertise: Callable[[str], str], device: Device = CPU
+    ) -> None:
         self._line, self._origin, self._archive, self._advertise = line, origin, archive, advertise
+        self._device = device
         self.holdings = Holdings(line)
         self.meter = Meter(line.now)
         self.busy = False  # with a long order
@@ -39,8 +45,7 @@ class Keeper:
         self._origin["address"] = self._advertise(coordinator)
         with suppress(JobEnded):
             while True:
-                joined = yield from self._line.join({"role": "server", **self._origin, "was": self._incarnation})
-                self._incarnation = joined["incarnation"]
+                yield from self._join()
                 with suppress(Fenced):
                     yield from self._follow_orders()
                     break
@@ -55,6 +60,21 @@ class Keeper:
                 for log in waiting:
                     yield from log.forward() if log.entries else ()
             yield Listen(self.holdings.bell, _IDLE_SECONDS)
+
+    def _join(self) -> Steps[None]:
+        """A server that was given no device takes the one of its group, which only the coordinator knows."""
+        request = {"role": "server", **self._origin, "was": self._incarnation}
+        try:
+            joined = yield from self._line.join(request | {"gpu_memory": self._device.memory})
+        except NeedsGpu as reason:
+            try:
+                self._device = open_device(FIRST_GPU, "it")
+            except HetepsError as error:
+                raise HetepsError(f"{reason}, but {error}") from None
+            joined = yield from self._line.join(request | {"gpu_memory": self._device.memory})
+        self._incarnation = joined["incarnation"]
+        if joined["device"] == CPU.name:  # with no name, it may have lost that place to another server meanwhile
+            self._device = CPU
 
     def _follow_orders(self) -> Steps[None]:
         """Each request for the next order carries the last one's result."""
@@ -119,12 +139,12 @@ class Keeper:
             self.holdings.clear()
         shards = {}
         for spec in order["shards"]:
-            shards[spec["shard"]] = shard = Shard(spec, spec["state"])
-            for section, block in enumerate(shard.blocks()):
-                for row, values in enumerate(block.rows):
-                    yield from fetch(self._line, order["sources"], section, row, block.start, values)
+            shards[spec["shard"]] = shard = Shard(spec, spec["state"], self._device)
+            for section, store in enumerate(shard.stores):
+                yield from fill(self._line, order["sources"], section, store)
         self.holdings.stage(order.get("generation", 0), shards)
 
     def _signed(self, header: Header) -> Header:
+        self._device.check()
         own = {"token": self._origin["token"], "incarnation": self._incarnation}
         return header | own | {"statistics": self.holdings.statistics() | {"meter": self.meter.reading()}}

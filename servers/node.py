@@ -13,6 +13,7 @@ from heteps.servers.checkpoints import Folder
 from heteps.servers.holdings import OPERATIONS
 from heteps.servers.keeper import Keeper
 from heteps.servers.seat import TICK_SECONDS, Seat
+from heteps.servers.store import CPU, Device
 
 _DRAIN_SILENCES = 5  # with no progress: the other servers may be stopping too
 
@@ -30,10 +31,11 @@ class Node:
         advertise: Callable[[str], str],
         folder: str | None = None,
         folder_at: Callable[[Path], Folder] = Folder,
+        device: Device = CPU,
     ) -> None:
         self.line, self.token = line, origin["token"]
         self.archive = Archive(line, folder, folder_at)
-        self.keeper = Keeper(line, origin, self.archive, advertise)
+        self.keeper = Keeper(line, origin, self.archive, advertise, device)
         self.seat = Seat(line, origin, self.archive, lambda: self.keeper.busy)
 
     def part_for(self, header: Header) -> str:

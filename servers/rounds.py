@@ -6,6 +6,7 @@ import numpy as np
 
 from heteps.message import Buffer, allocate
 from heteps.optimizers.kernels import blend
+from heteps.servers.store import Window
 
 
 class Round:
@@ -14,7 +15,7 @@ class Round:
     def __init__(self) -> None:
         self.extent: Sequence[int] | None = None  # the pass, start and stop of the round that is open
         self.rate = 0.0
-        self.corrections: list[tuple[Buffer, Buffer]] = []
+        self.corrections: list[tuple[Window, Buffer]] = []
         self._covered = 0
         self._sums: dict[int, Buffer] = {}
         self._examples: dict[int, int] = {}

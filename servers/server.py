@@ -21,6 +21,7 @@ from heteps.links.routes import ends_of_route, is_loopback
 from heteps.links.runner import Closed, Runner
 from heteps.links.threads import spawn
 from heteps.message import TRANSFER_BYTES, Header, Request, refusal
+from heteps.servers.gpu import open_device
 from heteps.servers.node import Node
 
 _STOP_SECONDS = 3.0
@@ -35,6 +36,7 @@ class Offer:
     memory: int | None = None
     bandwidth: float | None = None
     share: float | None = None
+    device: str | None = None  # cpu or cuda:N
 
 
 class Server:
@@ -51,6 +53,8 @@ class Server:
         offer: Offer | None = None,
         folder: str | None = None,
     ) -> None:
+        offer = offer or Offer()
+        device = open_device(offer.device or "cpu", offer.name or "This server")
         self._timeout = timeout
         self._locks = {part: threading.Lock() for part in ("seat", "keeper", "archive")}
         self._local: dict[str, Callable[[Request], Header]] = {}
@@ -61,11 +65,10 @@ class Server:
         self._listener = Listener(listen, self._handle, self._message_limit)
         self.address = self._listener.address
         self._local[str(self.address)] = self._answer
-        offer = offer or Offer()
         line = line_to(offer.name or "This server", [self.address] if isinstance(job, Policy) else job, timeout)
         origin = {"token": secrets.token_hex(8), "pid": os.getpid(), "host": machine.name()}
         origin |= {"address": str(self.address), "machine_memory": machine.memory(), **asdict(offer)}
-        self._node = Node(line, origin, self._advertise, folder)
+        self._node = Node(line, origin, self._advertise, folder, device=device)
         try:
             if isinstance(job, Policy):
                 self._node.seat.found(job)

@@ -14,7 +14,7 @@ from heteps.optimizers.policy import Clock, Step
 from heteps.optimizers.rule import Optimizer
 from heteps.servers.applied import Applied
 from heteps.servers.rounds import Round
-from heteps.servers.store import Block, Store
+from heteps.servers.store import CPU, Device, Store, Window
 
 _NO_STEP = Step(rate=0.0, weight=0.0, staleness=0.0, lag=0.0)
 
@@ -26,7 +26,7 @@ class Shard:
     `state` is all or part of what `Shard.state` gave for another shard of the model.
     """
 
-    def __init__(self, spec: Header, state: Header | None = None) -> None:
+    def __init__(self, spec: Header, state: Header | None = None, device: Device = CPU) -> None:
         state = copy.deepcopy(state or {})
         self._clocks = [Clock(**fields) for fields in state.get("clocks", ())] or [
             Clock(spec["reference"], spec["lag"], iterations, correction=spec["correction"])
@@ -45,15 +45,14 @@ class Shard:
         for section, (wire, size, optimizer) in enumerate(spec["pieces"]):
             rule = optimizers.from_wire(wire)
             scalars = state["scalars"][section] if "scalars" in state else rule.scalars(spec["iterations"][optimizer])
-            self._stores.append(Store(rule, size, scalars))
+            self._stores.append(device.store(rule, spec["extents"][section][0], size, scalars))
             if rule.pushed:
                 (self._trained[optimizer] if isinstance(rule, Optimizer) else self._deltas).append(section)
-        self._starts = [start for start, _ in spec["extents"]]
         self._round = Round()
 
     @property
     def nbytes(self) -> int:
-        return sum(store.rows.nbytes for store in self._stores)
+        return sum(store.nbytes for store in self._stores)
 
     @property
     def step_bytes(self) -> int:
@@ -69,8 +68,10 @@ class Shard:
     def in_round(self) -> bool:
         return self._round.extent is not None
 
-    def blocks(self) -> list[Block]:
-        return [Block(start, store.rows) for start, store in zip(self._starts, self._stores, strict=True)]
+    @property
+    def stores(self) -> Sequence[Store]:
+        """One for each section."""
+        return self._stores
 
     def state(self) -> Header:
         """All but the bytes, outside a round. Checkpoints hold this, so its keys must stay readable."""
@@ -91,10 +92,10 @@ class Shard:
             return self._push(request)
         if header["op"] == "pull":
             for window, target in self._windows(header["windows"], request.into):
-                target[:] = window
+                window.read(target)
         elif header["sequence"] > self._sequences.get(key := f"assign {header['token']}", -1):
             for window, source in self._windows(header["windows"], request.buffers):
-                window[:] = source
+                window.write(source)
             self._sequences[key] = header["sequence"]  # a late copy must not undo the pushes that follow
         return {"clocks": [clock.examples for clock in self._clocks]}
 
@@ -104,7 +105,7 @@ class Shard:
         metrics = self._metrics.get(number)
         return {**self._applied[0].report(number), "metrics": None if metrics is None else metrics.tobytes()}
 
-    def _windows(self, places: Sequence[Sequence[int]], buffers: Sequence[Buffer]) -> list[tuple[Buffer, Buffer]]:
+    def _windows(self, places: Sequence[Sequence[int]], buffers: Sequence[Buffer]) -> list[tuple[Window, Buffer]]:
         if len(places) != len(buffers):
             raise ProtocolError(f"A request has {len(buffers)} buffers for {len(places)} places.")
         if any(section >= len(self._stores) for section, _, _ in places):
@@ -128,7 +129,7 @@ class Shard:
         step, leased = _NO_STEP, "pass" in push
         if applied.has(push) if leased else push["sequence"] <= self._sequences.get(push["token"], -1):
             for store, reply in zip(stores, request.into, strict=False):
-                reply[:] = store.window(0, 0, store.size)
+                store.read(0, 0, reply)
             return {"clock": clock.examples, "staleness": 0.0, "counted": applied.counted, "pushes": self.pushes}
         pulled_at = min(push["pulled_at"], clock.examples)  # a shard from a checkpoint may be behind the worker
         if leased and push["weight"] and "round" not in push and clock.too_stale(pulled_at):
@@ -176,7 +177,7 @@ class Shard:
                 return
         raise ProtocolError(f"A push of {push['worker']} does not have the sizes of this shard.")
 
-    def _add_to_round(self, request: Request, corrections: list[tuple[Buffer, Buffer]]) -> None:
+    def _add_to_round(self, request: Request, corrections: list[tuple[Window, Buffer]]) -> None:
         push = request.header
         extent = [push["pass"], *push["round"]]
         if self._round.extent != extent:  # the round before lost a worker
@@ -211,6 +212,6 @@ class Shard:
         self._metrics = {push["pass"]: delta if total is None else total + delta}
 
 
-def _correct(corrections: Sequence[tuple[Buffer, Buffer]], part: float) -> None:
+def _correct(corrections: Sequence[tuple[Window, Buffer]], part: float) -> None:
     for window, values in corrections:
-        window.view(np.float32)[:] += np.float32(part) * values.view(np.float32)
+        window.store.add(window.offset, values, part)

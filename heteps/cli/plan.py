@@ -13,7 +13,7 @@ from heteps.launch.report import as_json
 from heteps.launch.tables import plan_lines
 from heteps.layout import Layout
 from heteps.optimizers.batches import batch_sizes
-from heteps.placement import Capacity, place
+from heteps.placement import FIRST_GPU, Capacity, place
 
 
 def plan(
@@ -28,7 +28,10 @@ def plan(
     chosen = options.chosen_cluster(cluster, servers, workers)
     variables = saved_variables(model)
     own = machine.memory()
-    capacities = [Capacity(n, g.memory or own, g.bandwidth, g.share) for n, g in chosen.server_members.items()]
+    capacities = [
+        Capacity(name, g.memory or own, g.bandwidth, g.share, device=FIRST_GPU if g.gpu else "cpu")
+        for name, g in chosen.server_members.items()
+    ]
     sizes = batch_sizes(chosen.worker_members, batch_size)
     result = {
         "format": FORMAT,

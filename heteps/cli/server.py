@@ -13,9 +13,10 @@ from heteps.engines import posts
 from heteps.engines.detection import detect
 from heteps.engines.posts import Post
 from heteps.engines.task import FIRST_PORT, Task
-from heteps.errors import HetepsError, Unsupported
+from heteps.errors import HetepsError
 from heteps.launch import report as reports
 from heteps.launch import serving
+from heteps.servers.gpu import device_name
 from heteps.servers.server import Offer
 
 T = TypeVar("T")
@@ -37,7 +38,9 @@ def server(
     memory: Annotated[str | None, Option(metavar="32Gi", help="A hard limit. Default: this machine's.")] = None,
     bandwidth: Annotated[str | None, Option(metavar="10Gbit", help="Of this machine's network.")] = None,
     share: Annotated[float | None, Option(metavar="N", help="Its part of the model, against the others'.")] = None,
-    device: Annotated[str, Option(metavar="cpu", help="Where shards are kept.")] = "cpu",
+    device: Annotated[
+        str | None, Option(metavar="cpu|cuda:0", help="Where shards are kept. Default: cpu, or its group's GPU.")
+    ] = None,
     insecure: options.Insecure = False,
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
@@ -57,8 +60,6 @@ def server(
     Under an engine, give every server the same flags: each finds its name and its job.
     SIGTERM or Ctrl-C drains a server, and a second one stops it at once.
     """
-    if device.lower() != "cpu":
-        raise Unsupported(f"--device {device}", "Servers keep their shards in main memory: leave it out.")
     of_job = {"cluster": cluster, "servers": servers, "workers": workers, "copies": copies, "silence": silence}
     # A launcher does not know which server will coordinate at the end, so it asks each one for a report.
     of_job |= {"checkpoint-every": checkpoint_every, "report": None if settings.text(settings.SUPERVISED) else report}
@@ -74,6 +75,7 @@ def server(
         _quantity("--memory", units.parse_memory, memory),
         _quantity("--bandwidth", units.parse_bandwidth, bandwidth),
         share,
+        None if device is None else device_name(device),
     )
     address = Address.parse(listen) if listen else None
     task = None if join else _task(placed=bool(listen))

@@ -242,7 +242,7 @@ class Coordinator:
         joined = {"job": job.identity, "name": member.name, "incarnation": member.incarnation}
         joined |= {"silence": job.policy.deadlines.silence, "copies": job.policy.copies, "addresses": self.addresses()}
         if member.role == "server":
-            return joined
+            return joined | {"device": member.joined.get("device", "cpu")}
         return joined | {"position": members.position(member), "is_chief": member is members.live_chief()}
 
     def addresses(self) -> list[str]:

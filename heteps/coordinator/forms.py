@@ -70,6 +70,7 @@ _REQUIRED: dict[str, Header] = {
 }
 _OPTIONAL = {"statistics": _STATISTICS, "done": _PAIR, "result": _MAP, "unreachable": StrictStr | None}
 _OPTIONAL["devices"] = dict[StrictStr, list[StrictStr]]
+_OPTIONAL |= {"device": StrictStr | None, "gpu_memory": _COUNT | None}
 
 
 @cache

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from heteps.cluster import Cluster, Group, ServerGroup, WorkerGroup
 from heteps.coordinator.ranks import Place, ordered, place_on
-from heteps.errors import HetepsError, suggestion
+from heteps.errors import HetepsError, NeedsGpu, suggestion
 from heteps.message import Header
-from heteps.placement import Capacity
+from heteps.placement import FIRST_GPU, Capacity
 
 G = TypeVar("G")
 
@@ -87,8 +87,9 @@ class Membership:
         return member
 
     def admit(self, name: str, request: Header, now: float) -> Member:
-        self.incarnations += 1
         joined = {key: request[key] for key in _OF_PROCESS if key in request}
+        joined |= self._gpu_of(name, request) if request["role"] == "server" else {}
+        self.incarnations += 1
         member = self.add(Member(name, request["role"], self.incarnations, joined, seen=now))
         self.expected.pop(name, None)
         self._rank()
@@ -187,9 +188,19 @@ class Membership:
                     share=own["share"] or group.share,
                     # A job on one machine uses no network card: it stands in for the cluster declared.
                     local_workers=workers[own["host"]] if len(hosts) > 1 else 0,
+                    device=own.get("device", "cpu"),
+                    gpu_memory=own.get("gpu_memory"),
                 )
             )
         return capacities
+
+    def _gpu_of(self, name: str, request: Header) -> Header:
+        """A server's own choice of device comes before its group's."""
+        group = _group(self._cluster.servers, name) or ServerGroup()
+        device = request.get("device") or (FIRST_GPU if group.gpu else "cpu")
+        if device != "cpu" and not request.get("gpu_memory"):
+            raise NeedsGpu(f"{name} has `gpu: 1` in the cluster file")
+        return {} if device == "cpu" else {"device": device, "gpu_memory": request["gpu_memory"]}
 
     def _rank(self) -> None:
         """Ranks are fixed once everyone is here. A latecomer takes the next one."""

@@ -102,7 +102,7 @@ def draw_up(version: int, model: int, terms: Header, membership: Membership, pol
         for placement in placements
         if placement.bytes and (name := placement.capacity.name)
     ]
-    summaries = {c.name: p.summary() | {"memory": c.memory} for c, p in zip(capacities, placements, strict=True)}
+    summaries = {c.name: replace(p, capacity=c).summary() for c, p in zip(capacities, placements, strict=True)}
     return Plan(version, version, model, routes, summaries, [server.incarnation for server in servers.values()])
 
 
@@ -110,11 +110,11 @@ def copied_in_place(plan: Plan, membership: Membership) -> Plan | None:
     """For a plan with no copies: the same shards and owners, each with a copy. None if there is no room."""
     servers, held = {server.name: server for server in basis_of(membership)}, plan.held()
     hosts = {server.name: server.joined["host"] for server in membership.servers()}
-    held.update({name: summary["buffer_bytes"] for name, summary in plan.summaries.items()})
-    room = {each.name: each.memory - held[each.name] for each in membership.capacities(servers.values())}
+    buffers = Counter({name: summary["buffer_bytes"] for name, summary in plan.summaries.items()})
+    room = {c.name: c.less(held[c.name], buffers[c.name]) for c in membership.capacities(servers.values())}
     holders: list[str] = []
     for route in plan.routes:
-        needed = route.bytes + sum(stop - start for start, stop in route.pieces)
+        needed = route.bytes, sum(stop - start for start, stop in route.pieces)
         if not (holder := _take_room(room, needed, route.owner.name, hosts, holders)):
             return None
         holders.append(holder)
@@ -126,7 +126,7 @@ def check_room_to_move(old: Plan, new: Plan) -> None:
     """While shards move, a server holds its old ones and its new ones. No push is in its buffers then."""
     held = old.held()
     for name, size in new.held().items():
-        if held[name] + size > (memory := new.summaries[name]["memory"]):
+        if held[name] + size > (memory := new.summaries[name]["gpu_memory"] or new.summaries[name]["memory"]):
             raise HetepsError(
                 f"{name} would hold {show_bytes(held[name] + size)} while the shards move, "
                 f"and has {show_bytes(memory)}. Add a server first."
@@ -143,26 +143,35 @@ def _with_copies(
             placements = place(layout, list(allowed.values()), workers, reserve)
         except HetepsError:
             raise HetepsError(
-                f"The model fits the servers' {show_bytes(sum(c.memory for c in capacities))} of memory once, "
+                f"The model fits the servers' {show_bytes(sum(c.shard_memory for c in capacities))} of memory once, "
                 "but not with a copy of each shard on another server. Add a server, or raise `memory`."
             ) from None
-        room = {c.name: c.memory - p.bytes - p.buffer_bytes for c, p in zip(capacities, placements, strict=True)}
+        room = {c.name: c.less(p.bytes, p.buffer_bytes) for c, p in zip(capacities, placements, strict=True)}
         copies: dict[str, str] = {}
         for placement in sorted((p for p in placements if p.bytes), key=lambda p: -p.bytes):
-            owner, needed = placement.capacity.name, placement.bytes + placement.weight_bytes
+            owner, needed = placement.capacity.name, (placement.bytes, placement.weight_bytes)
             if not (holder := _take_room(room, needed, owner, hosts, [*copies.values()])):
-                used = placement.bytes + placement.buffer_bytes
-                allowed[owner] = replace(allowed[owner], memory=int(_SHRINK * used))
+                if allowed[owner].gpu_memory is None:
+                    used = placement.bytes + placement.buffer_bytes
+                    allowed[owner] = replace(allowed[owner], memory=int(_SHRINK * used))
+                else:
+                    allowed[owner] = replace(allowed[owner], gpu_memory=int(_SHRINK * placement.bytes))
                 break
             copies[owner] = holder
         else:
             return placements, copies
 
 
-def _take_room(room: dict[str, int], needed: int, owner: str, hosts: Mapping[str, str], taken: list[str]) -> str | None:
+def _take_room(
+    room: dict[str, Capacity], needed: tuple[int, int], owner: str, hosts: Mapping[str, str], taken: list[str]
+) -> str | None:
     """For a copy, and for the push that it is receiving. `taken` are the servers that have copies already."""
-    others = [name for name in room if name != owner and room[name] >= needed]
-    holder = min(others, key=lambda name: (hosts[name] == hosts[owner], taken.count(name), -room[name]), default=None)
+    others = [name for name in room if name != owner and room[name].times(*needed) >= 1]
+    holder = min(
+        others,
+        key=lambda name: (hosts[name] == hosts[owner], taken.count(name), -room[name].shard_memory),
+        default=None,
+    )
     if holder:
-        room[holder] -= needed
+        room[holder] = room[holder].less(*needed)
     return holder

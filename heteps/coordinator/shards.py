@@ -130,7 +130,7 @@ def _heir(job: Job, plan: Plan, route: Route) -> Holder:
     """The restarted server, else the one with the most room."""
     servers = basis_of(job.membership) or job.membership.servers()
     held = plan._replace(routes=[other for other in plan.routes if other.owner.there(job.membership)]).held()
-    room = {capacity.name: capacity.memory - held[capacity.name] for capacity in job.membership.capacities(servers)}
+    room = {each.name: each.shard_memory - held[each.name] for each in job.membership.capacities(servers)}
     name = max(room, key=lambda name: (room[name] >= route.bytes, name == route.owner.name, room[name]))
     if room[name] < route.bytes:
         raise HetepsError(

@@ -37,6 +37,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
             {
                 **_member(server),
                 "address": server.joined["address"],
+                "device": server.joined.get("device", "cpu"),
                 **plan.summaries.get(server.name, {}),
                 # As the server counts them, not as planned.
                 "bytes": server.statistics.get("bytes", 0) if server.state != "lost" else 0,

@@ -25,6 +25,7 @@ def plan_lines(plan: Header) -> list[str]:
     server_rows = [
         [
             s["name"],
+            s.get("device", "cpu"),
             f"{s['weight_bytes'] / total:.1%}",
             *map(show_bytes, (s["bytes"], s["buffer_bytes"])),
             s["reason"] + (f"; copy on {s['copy_on']}" if s.get("copy_on") else ""),
@@ -34,7 +35,7 @@ def plan_lines(plan: Header) -> list[str]:
     return [
         f"Plan for {plan['name']}: {show_bytes(total)} of weights"
         + (f", reference batch {plan['reference_batch']}" if plan["reference_batch"] else ""),
-        *table([["server", "part", "holds", "buffers", "why"], *server_rows]),
+        *table([["server", "device", "part", "holds", "buffers", "why"], *server_rows]),
         *table([["worker", "batch"], *([w["name"], w["batch_size"]] for w in plan["workers"])]),
     ]
 

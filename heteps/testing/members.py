@@ -22,7 +22,7 @@ from heteps.workers.session import Session
 
 Script = Callable[[str, Protocol], Steps[None]]
 
-_OFFER = {"memory": None, "bandwidth": None, "share": None, "machine_memory": 1 << 40}
+_OFFER = {"memory": None, "bandwidth": None, "share": None, "machine_memory": 1 << 40, "device": "cpu"}
 
 
 class Members:
@@ -74,11 +74,11 @@ class Members:
         """Copy the true weights, in no time. Returns whether every shard was where this worker has it."""
         for index, route in enumerate(protocol.routes.shards):
             shard = self.nodes[route["server"]].keeper.holdings.owned().get(index)
-            blocks = shard.blocks() if shard else []
-            if [[block.start, block.start + block.rows.shape[1]] for block in blocks] != route["pieces"]:
+            stores = shard.stores if shard else []
+            if [[store.start, store.start + store.size] for store in stores] != route["pieces"]:
                 return False
-            for block, (start, stop) in zip(blocks, route["pieces"], strict=True):
-                buffers.weight_bytes[start:stop] = block.rows[0]
+            for store, (start, stop) in zip(stores, route["pieces"], strict=True):
+                store.read(0, 0, buffers.weight_bytes[start:stop])
         return bool(protocol.routes.shards)
 
     @property

@@ -39,7 +39,7 @@ FILES = {
         ("server --listen :0 --memory 512m", "--memory"),
         ("server --listen :0 --bandwidth fast", "--bandwidth"),
         ("server --listen :0 --share 0", "--share"),
-        ("server --listen :0 --device cuda:0", "does not support --device"),
+        ("server --listen :0 --device tpu", "There is no device 'tpu'"),
         ("server --join :0 --workers 2", "--workers is for the job's first server"),
         ("status 127.0.0.1:99999", "is not an address"),
     ],

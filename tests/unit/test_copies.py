@@ -16,7 +16,7 @@ from heteps.optimizers.adam import Adam
 from heteps.servers.copies import Copy
 from heteps.servers.register import MOST_ENTRIES, Register
 from heteps.servers.shard import Shard
-from tests.unit.shards import push, spec
+from tests.unit.shards import pull, push, spec
 
 MIB = 1 << 20
 TERMS = {"variables": [Variable("w", (MIB // 4,), "float32", 4, Adam()).to_wire()]}
@@ -63,8 +63,9 @@ def test_a_copy_has_the_bits_of_its_owner(name):
         shards[0].handle(request)
         for _ in range(2):  # its owner has missed the answer
             copy.handle(Request({"index": index, "entry": request.header}, [request.buffers[0].copy()]))
-    assert shards[0].blocks()[0].rows.any()
-    np.testing.assert_array_equal(*(shard.blocks()[0].rows for shard in shards))
+    held = [[pull(shard, 32, row=row) for row in range(shard.stores[0].rows)] for shard in shards]
+    assert np.any(held[0])
+    np.testing.assert_array_equal(*held)
     assert shards[0].state() == shards[1].state()
 
 
