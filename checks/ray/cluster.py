@@ -14,6 +14,7 @@ from unittest import mock
 from benchmarks.speed import isolation
 
 GIB = 1 << 30
+_STORE = 80 << 20  # near the least that Ray takes. heteps keeps nothing there
 
 
 class _Sink(BaseHTTPRequestHandler):
@@ -41,6 +42,7 @@ class Nodes:
             num_cpus=cpus,
             num_gpus=gpus,
             memory=memory,
+            object_store_memory=_STORE,
             resources=resources,
             labels={"pool": pool},
         )
@@ -78,7 +80,7 @@ def started() -> Iterator[Nodes]:
 
         # A dead node is found in seconds, not in half a minute.
         quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
-        head = {"num_cpus": 0, "include_dashboard": False, "_system_config": quick}
+        head = {"num_cpus": 0, "object_store_memory": _STORE, "include_dashboard": False, "_system_config": quick}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         stack.callback(cluster.shutdown)
         yield Nodes(cluster)

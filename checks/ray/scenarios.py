@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -24,7 +25,7 @@ DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.py")
 @pytest.fixture(scope="module")
 def ray_cluster():
     with cluster.started() as started, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "DEADLINE", 300.0)  # two dozen processes start at once
+        patch.setattr(running, "DEADLINE", 150.0)  # two dozen processes start at once
         yield started
 
 
@@ -150,7 +151,7 @@ def test_keras_trains(commands, nodes):
     ("workers", "why"),
     [
         ({"gpu": 3}, "each member of w needs 1 CPU, 3 GPU, and no node has that"),
-        ({"replicas": 3, "gpu": 1}, "the members need 3 GPU in all, and the cluster has 2"),
+        ({"replicas": 3, "gpu": 1}, "the members need 3 GPU in all, and the cluster has 2 GPU"),
     ],
 )
 def test_what_cannot_fit_is_refused(commands, nodes, workers, why):
@@ -265,6 +266,9 @@ def test_no_member_outlives_the_command(commands, nodes, number):
 
 @pytest.mark.usefixtures("ray_cluster")
 def test_no_cluster_at_that_address(commands):
-    job = commands.heteps("run", "--on", "ray", "--timeout", "10", COUNT, "1", env={"RAY_ADDRESS": "127.0.0.1:9"})
-    assert job.wait() == 1
-    assert "heteps: Cannot join a Ray cluster at 127.0.0.1:9" in job.err
+    with socket.socket() as deaf:  # bound, so that nothing else can listen there
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        job = commands.heteps("run", "--on", "ray", "--timeout", "10", COUNT, "1", env={"RAY_ADDRESS": address})
+        assert job.wait() == 1
+    assert f"heteps: Cannot join a Ray cluster at {address}" in job.err
