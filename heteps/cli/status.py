@@ -1,5 +1,6 @@
 """`heteps status`."""
 
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -75,4 +76,5 @@ def _show(statuses: Iterator[Header], *, json: bool) -> None:
 
 def _text(found: Header) -> str:
     encoding = sys.stdout.encoding or "ascii"
-    return "\n".join(status_lines(found)).encode(encoding, "backslashreplace").decode(encoding)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    return "\n".join(status_lines(found, width)).encode(encoding, "backslashreplace").decode(encoding)

@@ -59,7 +59,7 @@ def _conclude(display: Display, status: Header, outcome: Outcome | None) -> None
     if outcome:
         display.warn(f"heteps: {outcome.text}")
     elif any(worker["pid"] for worker in status["workers"]):
-        display.say("\n".join(tables.worker_lines(status)))
+        display.say("\n".join([*tables.worker_lines(status), *tables.bottleneck_lines(status)]))
     else:
         display.warn("heteps: no worker joined the job. Does the script make a heteps.Strategy or Client?")
 

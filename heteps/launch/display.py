@@ -66,9 +66,9 @@ class Display:
     def update(self, status: Header) -> None:
         self._latest = time.monotonic(), status
         epochs, over = status["epochs"], status["state"] in ("finished", "failed")
-        planned = [server for server in status["servers"] if server.get("weight_bytes")]
+        planned = [server for server in status["servers"] if server.get("weight_bytes") or server.get("table_share")]
         placed = all(server["bytes"] >= server["weight_bytes"] for server in planned)
-        plan = [status["reference_batch"], *((server["name"], server["weight_bytes"]) for server in planned)]
+        plan = [status["reference_batch"], *((s["name"], s["weight_bytes"], s.get("table_share")) for s in planned)]
         if planned and placed and plan != self._plan:
             self._plan, self._noticed = plan, time.monotonic()
             self.say("\n".join(tables.plan_lines(status)))

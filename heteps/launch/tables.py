@@ -1,5 +1,6 @@
 """A plan or a status, as text for people."""
 
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from heteps.units import show_bytes
 _EVENTS_SHOWN = 5
 _STEP = ("input", "compute", "exchange")
 _LEAST_SHOWN = 0.005  # of a worker's time, for another phase to get a column
+_SPARE = ("pid", "pushes", "examples", "address", "link", "other", "waiting")  # a narrow terminal loses them in turn
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
@@ -19,14 +21,24 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
+def _fitted(rows: Sequence[Sequence[object]], width: int | None) -> list[str]:
+    for spare in _SPARE:
+        if width and max(map(len, table(rows))) > width:
+            rows = [[cell for cell, head in zip(row, rows[0], strict=True) if head != spare] for row in rows]
+    return table(rows)
+
+
 def plan_lines(plan: Header) -> list[str]:
     servers = [server for server in plan["servers"] if "reason" in server]
     total = sum(server["weight_bytes"] for server in servers)
+    tables = any("table_share" in server for server in servers)
+    heads = ["server", "device", "part", *(["rows"] if tables else []), "holds", "buffers", "why"]
     server_rows = [
         [
             s["name"],
             s.get("device", "cpu"),
-            f"{s['weight_bytes'] / total:.1%}",
+            f"{s['weight_bytes'] / (total or 1):.1%}",
+            *([_shown(s.get("table_share"), "{:.1%}".format)] if tables else []),
             *map(show_bytes, (s["bytes"], s["buffer_bytes"])),
             s["reason"] + (f"; copy on {s['copy_on']}" if s.get("copy_on") else ""),
         ]
@@ -35,13 +47,13 @@ def plan_lines(plan: Header) -> list[str]:
     return [
         f"Plan for {plan['name']}: {show_bytes(total)} of weights"
         + (f", reference batch {plan['reference_batch']}" if plan["reference_batch"] else ""),
-        *table([["server", "device", "part", "holds", "buffers", "why"], *server_rows]),
+        *table([heads, *server_rows]),
         *table([["worker", "batch"], *([w["name"], w["batch_size"]] for w in plan["workers"])]),
     ]
 
 
-def worker_lines(status: Header) -> list[str]:
-    """And the bottleneck. Staleness is the mean and the largest."""
+def worker_lines(status: Header, width: int | None = None) -> list[str]:
+    """Staleness is the mean and the largest."""
     workers = status["workers"]
     phases = [phase for phase in PHASES if phase in _STEP or any(_share(w, phase) >= _LEAST_SHOWN for w in workers)]
     heads = ["worker", "state", "pid", "device", "batch", "examples", "pushes", "rate", "staleness", *phases, "link"]
@@ -57,11 +69,16 @@ def worker_lines(status: Header) -> list[str]:
         ]
         for worker in workers
     ]
-    found = status.get("bottleneck")
-    return [*table([heads, *rows]), *([found["text"]] if found else [])]
+    return _fitted([heads, *rows], width)
 
 
-def server_lines(status: Header) -> list[str]:
+def bottleneck_lines(status: Header, width: int | None = None) -> list[str]:
+    if not (found := status.get("bottleneck")):
+        return []
+    return textwrap.wrap(found["text"], width, break_on_hyphens=False) if width else [found["text"]]
+
+
+def server_lines(status: Header, width: int | None = None) -> list[str]:
     tables = status.get("tables") or []
     heads = ["server", "state", "pid", "address", "device", "holds", *["tables"][: len(tables)], "in", "out", "load"]
     rows = [
@@ -78,15 +95,16 @@ def server_lines(status: Header) -> list[str]:
         for server in status["servers"]
     ]
     of_tables = [[each["name"], f"{each['rows']:,}", show_bytes(each["bytes"])] for each in tables]
-    return [*table([heads, *rows]), *(table([["table", "rows", "holds"], *of_tables]) if tables else [])]
+    return [*_fitted([heads, *rows], width), *(table([["table", "rows", "holds"], *of_tables]) if tables else [])]
 
 
-def status_lines(status: Header) -> list[str]:
-    """A job may run an earlier release, which lacks the later keys."""
+def status_lines(status: Header, width: int | None = None) -> list[str]:
+    """What matters most comes first, since `--watch` shows one screen. A job of an earlier release lacks later keys."""
     detail = status["error"] or (status["waiting_for"] and f"waiting for {status['waiting_for']}")
     events = [f"At {event['seconds']:.1f} s: {event['text']}" for event in status["events"][-_EVENTS_SHOWN:]]
     head = [f"{status['name']}: {status['state']}" + (f", {detail}" if detail else "")]
-    parts = [server_lines(status), worker_lines(status) if status["workers"] else [], events]
+    workers = worker_lines(status, width) if status["workers"] else []
+    parts = [bottleneck_lines(status, width), server_lines(status, width), workers, events]
     return [*head, *map(epoch_line, status["epochs"][-1:]), *(line for part in parts if part for line in ("", *part))]
 
 

@@ -31,6 +31,7 @@ class Server(BaseModel):
     device: str = "cpu"
     weight_bytes: Count = 0
     table_bytes: Count = 0
+    table_share: Amount | None = None
     reason: str = ""
     copy_on: str | None = None
     traffic: Traffic | None = None
@@ -129,18 +130,19 @@ def load(path: Path) -> Report:
     try:
         return parse(json.loads(content), str(path))
     except json.JSONDecodeError as error:
-        raise HetepsError(f"{path} is not JSON, or is cut short at line {error.lineno}. {_ADVICE}") from None
+        problem = "has more after its JSON," if error.msg == "Extra data" else "is not JSON, or is cut short"
+        raise HetepsError(f"{path} {problem} at line {error.lineno}. {_ADVICE}") from None
     except (ValueError, RecursionError):
         raise HetepsError(f"{path} is not JSON that heteps can read. {_ADVICE}") from None
 
 
 def parse(content: object, what: str) -> Report:
-    if not isinstance(content, dict) or type(content.get("format")) is not int:
+    if not isinstance(content, dict) or type(content.get("format")) is not int or "workers" not in content:
         raise HetepsError(f"{what} is not a report of heteps. {_ADVICE}")
     if content["format"] > FORMAT:
         raise HetepsError(f"{what} was written by a later heteps. Install that release.")
     if "state" not in content and "servers" in content:
-        raise HetepsError(f"{what} is a plan, and not the report of a job that has run. {_ADVICE}")
+        raise HetepsError(f"{what} is a plan or a forecast, and not the report of a job that has run. {_ADVICE}")
     try:
         return Report.model_validate(content)
     except ValidationError as error:
