@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from heteps import testing
     from heteps.client import Client
     from heteps.strategy import Strategy
+    from heteps.workers.keras.tables.layer import Embedding
 
-__all__ = ["Client", "HetepsError", "Strategy", "testing"]
+__all__ = ["Client", "Embedding", "HetepsError", "Strategy", "testing"]
 
 
 def __getattr__(name: str) -> object:
@@ -23,11 +24,13 @@ def __getattr__(name: str) -> object:
         return import_module("heteps.client").Client
     if name == "testing":
         return import_module("heteps.testing")
-    if name == "Strategy":
+    if name in ("Strategy", "Embedding"):
         if find_spec("tensorflow") is None:
             raise ImportError(
-                "heteps.Strategy needs TensorFlow. Install the extra heteps[tensorflow] "
+                f"heteps.{name} needs TensorFlow. Install the extra heteps[tensorflow] "
                 "(in a checkout: pip install '.[tensorflow]'), or use heteps.Client, which needs only NumPy."
             )
-        return import_module("heteps.strategy").Strategy
+        return getattr(
+            import_module("heteps.strategy" if name == "Strategy" else "heteps.workers.keras.tables.layer"), name
+        )
     raise AttributeError(f"module 'heteps' has no attribute {name!r}")

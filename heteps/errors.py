@@ -52,6 +52,10 @@ class NeedsGpu(HetepsError):
     """A server's group has a GPU. The server is to open it, and then ask to join again."""
 
 
+class Full(HetepsError):
+    """A server has no room for more rows. The request changed nothing there."""
+
+
 class Unsupported(HetepsError):
     """A setting that heteps cannot honour."""
 

@@ -22,6 +22,19 @@ def memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)])
 
 
+def spare_memory(root: Path = Path("/")) -> int:
+    """Bytes that the process could still take. Pages of files count as free, since the system can drop them."""
+    spare = [psutil.virtual_memory().available]
+    for controller, files, used in (
+        ("", ("memory.max", "memory.stat"), ("anon", "shmem")),
+        ("memory", ("memory.limit_in_bytes", "memory.stat"), ("total_rss", "total_shmem")),
+    ):
+        for limit, *words in _limits(root, controller, *files):
+            counts = dict(zip(words[::2], words[1::2], strict=False))
+            spare.append(int(limit) - sum(int(counts.get(name, 0)) for name in used))
+    return max(min(spare), 0)
+
+
 def cores(root: Path = Path("/")) -> float:
     """The least of the cores that the process may run on and the quota of every enclosing control group."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

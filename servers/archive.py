@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from heteps.coordinator.plan import layout_of
@@ -10,7 +11,10 @@ from heteps.errors import HetepsError
 from heteps.links.line import Line
 from heteps.message import TRANSFER_BYTES, Header, Request, allocate
 from heteps.servers.checkpoints import Folder, Saved
-from heteps.servers.fetching import fetch
+from heteps.servers.fetching import fetch, fetch_rows
+from heteps.tables import pieces
+from heteps.tables.keys import BUCKETS, mask_of
+from heteps.tables.spec import tables_of
 
 _IDLE_SECONDS = 60.0
 
@@ -52,6 +56,9 @@ class Archive:
         header, saved = request.header, self._saved
         if saved is None or (header["saved"], header["job"]) != (saved.name, self._line.job):
             raise HetepsError(f"{header['saved']} is no longer open.")
+        if "table" in header:
+            rows = {each.table.id: each for each in saved.tables}[header["table"]]
+            return pieces.fill(rows, rows.table.width, request)
         saved.read(header["row"], header["offset"], request.into[0])
         return {}
 
@@ -77,11 +84,10 @@ class Archive:
                 yield from self._line.ask({"op": "saved", "snapshot": order["snapshot"], "error": problem})
 
     def _write(self, order: Header) -> Steps[None]:
-        layout = layout_of(order)
-        draft, buffer = (
-            self._opened().begin(order["variables"], order["state"]),
-            allocate(min(layout.size, TRANSFER_BYTES)),
-        )
+        layout, tables = layout_of(order), tables_of(order)
+        counted = [(table, order["state"]["shard"]["tables"][table.id]["rows"]) for table in tables]
+        buffer = allocate(min(layout.size, TRANSFER_BYTES))
+        draft = self._opened().begin(order["variables"], order["state"], counted)
         try:
             for index, section in enumerate(layout.sections):
                 for row in range(1 + len(section.rule.slots)):
@@ -89,6 +95,9 @@ class Archive:
                         part = buffer[: min(TRANSFER_BYTES, section.stop - at)]
                         yield from fetch(self._line, order["sources"], index, row, at, part)
                         draft.write(row, at, part)
+            for index, table in enumerate(tables):
+                everything = mask_of([(0, BUCKETS)])
+                yield from fetch_rows(self._line, order["sources"], table, everything, partial(draft.write_rows, index))
             draft.commit()
         finally:
             draft.discard()

@@ -26,9 +26,9 @@ class Log:
 
     def append(self, request: Request, respond: Respond, reply: Header) -> None:
         self._count += 1
-        entry = None if request.header["op"] == "pull" else request.header
+        entry, buffers = (None, ()) if request.header["op"] in requests.READS else request[:2]
         header = {"op": "copy", **self._place, "index": self._count, "entry": entry}
-        self.entries.append((Request(header, [buffer.copy() for buffer in request.buffers]), respond, reply))
+        self.entries.append((Request(header, [buffer.copy() for buffer in buffers]), respond, reply))
         self._wake()
 
     def forward(self) -> Steps[None]:

@@ -1,10 +1,11 @@
 """All that one server holds, and who may touch it now. A plain object, like the shards in it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heteps.effects import Bell, Respond
-from heteps.errors import Fenced, HetepsError, Moved, NotFinite
+from heteps.errors import Fenced, Full, HetepsError, Moved, NotFinite
 from heteps.links.line import Line
 from heteps.message import TRANSFER_BYTES, Header, Request
 from heteps.servers import requests
@@ -46,7 +47,10 @@ class Holdings:
             requests.check(header)
         if header["job"] != self._line.job or self._line.job is None:
             raise Moved("This server has no shard of that job.")
-        if header["op"] == "fetch":
+        if header["op"] == "fetch" and "table" in header:
+            self._stores(header)
+            respond(self._shards[header["shard"]].tables.fetch(request))
+        elif header["op"] == "fetch":
             store, into = self._stores(header)[header["section"]], request.into[0]
             store.window(header["row"], header["offset"] - store.start, into.size).read(into)
             respond({})
@@ -73,7 +77,10 @@ class Holdings:
         if lacking := {*owns, *order["copies"]} - shards.keys():
             raise HetepsError(f"It does not have shard {min(lacking)}, which the plan gives it.")
         self._generation, self._shards = order["generation"], {i: shards[i] for i in (*owns, *order["copies"])}
-        self._allowed = {} if order["held"] else None
+        rooms = dict(order.get("rooms", ()))
+        for index, shard in self._shards.items():
+            shard.tables.open(rooms.get(index, math.inf))
+        self._snapshot, self._allowed = (None, {}), {} if order["held"] else None
         self.fence(order["fence"])
         if order["plan"] != self._plan:
             self._close_logs()
@@ -112,10 +119,12 @@ class Holdings:
 
     def release(self, snapshot: int | None) -> None:
         """Let pushes pass. With a number, first keep the bytes as they stand; without, drop those that were kept."""
-        self._snapshot = None, {}
-        if snapshot is not None:
-            owned = self.owned()
-            self._snapshot = snapshot, {i: [store.snapshot() for store in owned[i].stores] for i in owned}
+        self._snapshot = snapshot, {}
+        for index, shard in self.owned().items():
+            shard.tables.release()
+            if snapshot is not None:
+                self._snapshot[1][index] = [store.snapshot() for store in shard.stores]
+                shard.tables.snapshot()
         self._allowed = None
 
     def statistics(self) -> Header:
@@ -124,6 +133,8 @@ class Holdings:
         return {
             "plan": self._plan,
             "bytes": sum(shard.nbytes for shard in self._shards.values()),
+            "table_bytes": sum(shard.tables.nbytes for shard in self._shards.values()),
+            "rows": [shard.tables.census() for shard in owned if shard.tables.parts],
             "progress": [shard.progress for shard in owned],
             "pushes": max((shard.pushes for shard in owned), default=0),
             "not_finite": self._not_finite,
@@ -145,6 +156,9 @@ class Holdings:
         except NotFinite:
             self._not_finite, self._culprit = self._not_finite + 1, header["worker"]
             raise
+        except Full as error:
+            advice = "Add a server or raise `memory`, or give the tables max_rows or max_age."
+            raise Full(f"{self._line.who} is full, and can take no more rows. {error} {advice}") from None
         if key:
             marks[key] = max(mark, marks.get(key, mark))
         if log:

@@ -10,7 +10,7 @@ from heteps.links.line import Line, Wait
 from heteps.message import Header
 from heteps.placement import FIRST_GPU
 from heteps.servers.archive import Archive
-from heteps.servers.fetching import fill
+from heteps.servers.fetching import fetch_rows, fill
 from heteps.servers.gpu import open_device
 from heteps.servers.holdings import Holdings
 from heteps.servers.meter import Meter
@@ -142,6 +142,9 @@ class Keeper:
             shards[spec["shard"]] = shard = Shard(spec, spec["state"], self._device)
             for section, store in enumerate(shard.stores):
                 yield from fill(self._line, order["sources"], section, store)
+            missing = shard.tables.take_over(old.tables for old in self.holdings.owned().values() if spec.get("own"))
+            for part in map(shard.tables.parts.__getitem__, shard.tables.carried):
+                yield from fetch_rows(self._line, order["sources"], part.stored, missing, part.rows.put)
         self.holdings.stage(order.get("generation", 0), shards)
 
     def _signed(self, header: Header) -> Header:

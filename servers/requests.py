@@ -26,6 +26,16 @@ class _Transfer(_FromWorker):
     windows: list[tuple[Count, Count, Count]]  # a section, a row and an offset
 
 
+class _Rows(_FromWorker):
+    rows: list[tuple[Text, Count]]  # a table, and how many of its keys
+
+
+class _Scan(_FromWorker):
+    table: Text
+    buckets: list[tuple[Count, Count]]
+    below: Count
+
+
 class _Push(_FromWorker):
     optimizer: Count
     sections: list[Count]
@@ -35,6 +45,7 @@ class _Push(_FromWorker):
     pulled_at: Count
     ahead: StrictBool
     corrections: list[tuple[Count, Count, Count]] = []
+    rows: list[tuple[Text, Count]] = []
     number: Count = Field(-1, alias="pass")
     ranges: list[tuple[Count, Count]] = []
     counted: Count = 0
@@ -51,7 +62,9 @@ class _Push(_FromWorker):
 
 
 _FORMS: dict[str, type[BaseModel]] = {"push": _Push, "pull": _Transfer, "assign": _Transfer}
+_FORMS |= {"rows": _Rows, "put": _Rows, "scan": _Scan}
 OF_WORKERS = tuple(_FORMS)
+READS = ("pull", "rows", "scan")
 
 
 def check(header: Header) -> None:

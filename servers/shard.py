@@ -8,13 +8,15 @@ import numpy as np
 
 from heteps import optimizers
 from heteps.errors import NotFinite, ProtocolError, Stale
-from heteps.message import Buffer, Header, Request
+from heteps.message import TRANSFER_BYTES, Buffer, Header, Request
 from heteps.optimizers.kernels import all_finite
 from heteps.optimizers.policy import Clock, Step
 from heteps.optimizers.rule import Optimizer
 from heteps.servers.applied import Applied
 from heteps.servers.rounds import Round
 from heteps.servers.store import CPU, Device, Store, Window
+from heteps.servers.tables.tables import Pushed, Tables
+from heteps.tables.spec import MOST_STEP_BYTES
 
 _NO_STEP = Step(rate=0.0, weight=0.0, staleness=0.0, lag=0.0)
 
@@ -49,15 +51,17 @@ class Shard:
             if rule.pushed:
                 (self._trained[optimizer] if isinstance(rule, Optimizer) else self._deltas).append(section)
         self._round = Round()
+        self.tables = Tables(spec, state.get("tables", {}))
 
     @property
     def nbytes(self) -> int:
-        return sum(store.nbytes for store in self._stores)
+        return sum(store.nbytes for store in self._stores) + self.tables.nbytes
 
     @property
     def step_bytes(self) -> int:
-        """The most that a push can have: a gradient, corrections and the reply."""
-        return 3 * sum(store.size for store in self._stores if store.rule.pushed)
+        """The most that a push can have: a gradient, corrections, rows and the reply."""
+        rows = MOST_STEP_BYTES + TRANSFER_BYTES if self.tables.parts else 0
+        return 3 * sum(store.size for store in self._stores if store.rule.pushed) + rows
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -83,19 +87,24 @@ class Shard:
             "tallies": copy.deepcopy(self.tallies),
             "metrics": [[number, sums.tobytes()] for number, sums in self._metrics.items()],
             "scalars": [[float(value) for value in store.scalars] for store in self._stores],
-        }
+        } | ({"tables": self.tables.state()} if self.tables.parts else {})
 
     def handle(self, request: Request) -> Header:
         """The header has passed `requests.check`."""
         header = request.header
         if header["op"] == "push":
             return self._push(request)
+        if header["op"] in ("rows", "scan"):
+            return self.tables.read(request)
         if header["op"] == "pull":
             for window, target in self._windows(header["windows"], request.into):
                 window.read(target)
         elif header["sequence"] > self._sequences.get(key := f"assign {header['token']}", -1):
-            for window, source in self._windows(header["windows"], request.buffers):
-                window.write(source)
+            if header["op"] == "put":
+                self.tables.assign(request)
+            else:
+                for window, source in self._windows(header["windows"], request.buffers):
+                    window.write(source)
             self._sequences[key] = header["sequence"]  # a late copy must not undo the pushes that follow
         return {"clocks": [clock.examples for clock in self._clocks]}
 
@@ -119,9 +128,11 @@ class Shard:
         """A push of weight 0 makes no step: it covers its examples, and may carry deltas and corrections.
 
         Corrections are what a worker has added to trained weights, as a constraint does. They follow the
-        gradients among the buffers.
+        gradients among the buffers. The keys and the gradients of rows come last.
         """
-        push = request.header
+        push, of_rows = request.header, request.buffers[-2:]
+        if "rows" in push:
+            request = request._replace(buffers=request.buffers[:-2])
         self._check(request)
         clock, applied = self._clocks[push["optimizer"]], self._applied[push["optimizer"]]
         stores, count = [self._stores[section] for section in push["sections"]], len(push["sections"])
@@ -136,18 +147,20 @@ class Shard:
             raise Stale(f"A push of {push['worker']} is far staler than the others, and was refused.")
         if not all(all_finite(buffer.view(np.uint32)) for buffer in request.buffers):
             raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
+        rows = self.tables.admit(push, of_rows)
         if leased:
             self._add_metrics(push)
             applied.add(push)
         else:
             self._sequences[push["token"]] = push["sequence"]
         if "round" in push:
-            self._add_to_round(request, corrections)
+            self._add_to_round(request, corrections, rows)
         else:
             # About `span` workers see the same violation before the first one's correction arrives.
             _correct(corrections, 1 / (1 + clock.lag))
             if push["weight"]:
                 step = clock.advance(push["weight"], pulled_at, push["rate"])
+                self.tables.apply(push["optimizer"], step, rows)
             for store, gradient, reply in zip(stores, request.buffers, request.into, strict=False):
                 store.apply(step._replace(ahead=push["ahead"]), gradient, reply)
         self._count(push["worker"], push["examples"], step.staleness)
@@ -177,7 +190,9 @@ class Shard:
                 return
         raise ProtocolError(f"A push of {push['worker']} does not have the sizes of this shard.")
 
-    def _add_to_round(self, request: Request, corrections: list[tuple[Window, Buffer]]) -> None:
+    def _add_to_round(
+        self, request: Request, corrections: list[tuple[Window, Buffer]], rows: dict[str, Pushed]
+    ) -> None:
         push = request.header
         extent = [push["pass"], *push["round"]]
         if self._round.extent != extent:  # the round before lost a worker
@@ -186,6 +201,7 @@ class Shard:
         self._round.add(extent, covered, push["examples"], zip(push["sections"], request.buffers, strict=False))
         if push["weight"]:
             self._round.rate = push["rate"]
+            self.tables.add_to_round(push["examples"], rows)
         if corrections:  # every worker of a round has the same weights, and so the same corrections
             self._round.corrections = [(window, values.copy()) for window, values in corrections]
         if self._round.complete:
@@ -196,6 +212,7 @@ class Shard:
         means, clock, step = self._round.close(), self._clocks[0], _NO_STEP
         if means.keys() - set(self._deltas):
             step = clock.advance(clock.reference, clock.examples, self._round.rate)
+        self.tables.close_round(step)
         for section, mean in means.items():
             self._stores[section].apply(step, mean, reply=mean)
 

@@ -3,9 +3,10 @@
 import logging
 import os
 import secrets
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 from heteps import devices, machine, settings
@@ -37,6 +38,7 @@ class Connection:
     def __init__(self, addresses: Sequence[Address], name: str | None, timeout: float) -> None:
         self._runner, self._heart = Runner(), Runner()
         self._closed = False
+        self._lock = threading.RLock()  # TensorFlow looks up rows from threads of its own
         self._line = line_to(name or "This worker", addresses, timeout)
         origin = {"name": name, "token": secrets.token_hex(8), "pid": os.getpid(), "host": machine.name()}
         self._session = self.session_type(self._line, origin | {"devices": devices.own()}, self._links)
@@ -69,10 +71,20 @@ class Connection:
             raise HetepsError(f"{self.protocol.name} has left the job: its client is closed.")
         try:
             self._line.check()  # pushes and pulls pass the coordinator by, so only the heartbeat hears of the end
-            return self._runner.run(steps)
+            with self._lock:
+                return self._runner.run(steps)
         except JobEnded as ended:
             _log.warning("heteps: %s %s has nothing to do, and exits.", ended, self._line.who)
             raise SystemExit(0) from None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For steps that call the user's code, which may look up rows."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
 
     def batches(self, current: Pass) -> Iterator[Batch]:
         """This worker's batches of a pass, until the pass has settled."""

@@ -11,14 +11,19 @@ from numpy.typing import NDArray
 from heteps.effects import Steps
 from heteps.errors import Fenced, Moved, NotFinite, Stale
 from heteps.message import TRANSFER_BYTES, Buffer, Header, Request
+from heteps.optimizers.kernels import Floats, all_finite
 from heteps.optimizers.rule import Optimizer
+from heteps.tables.keys import Keys
+from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
 from heteps.workers.meter import EXCHANGE
 from heteps.workers.passes import Batch
 from heteps.workers.routes import Routes
 from heteps.workers.session import Session
+from heteps.workers.spread import Spread
 
 _Parts = tuple[list[int], list[tuple[list[Buffer], list[Buffer]]]]
+PushedRows = Sequence[tuple[Table, Keys, Floats]]
 
 MOST_NOT_FINITE = 3  # gradients in a row
 
@@ -35,6 +40,7 @@ class Update(NamedTuple):
     ahead: bool = True  # False asks for the true weights in the reply
     metrics: bytes = b""
     corrections: Sequence[tuple[int, Buffer]] = ()  # to add to trained variables, by position
+    rows: PushedRows = ()  # gradients, with each key of a table once
 
 
 class Exchange:
@@ -72,11 +78,19 @@ class Exchange:
         """Put one variable's gradient in the buffer. All are checked here before any part is sent."""
         self.session.meter.enter(EXCHANGE)
         if not self.buffers.stage(index, gradient):
-            self.session.statistics["not_finite"] += 1
-            raise NotFinite(
-                f"The gradient of {self.buffers.layout.variables[index].name} on {self.name} holds NaN or infinity, "
-                "so nothing of it was applied. Check the data, or lower the learning rate."
-            )
+            raise self._not_finite_in(self.buffers.layout.variables[index].name)
+
+    def check_rows(self, rows: PushedRows) -> None:
+        for table, _, gradient in rows:
+            if not all_finite(gradient.reshape(-1).view(np.uint32)):
+                raise self._not_finite_in(table.name)
+
+    def _not_finite_in(self, name: str) -> NotFinite:
+        self.session.statistics["not_finite"] += 1
+        return NotFinite(
+            f"The gradient of {name} on {self.name} holds NaN or infinity, "
+            "so nothing of it was applied. Check the data, or lower the learning rate."
+        )
 
     def forgive(self, refusal: NotFinite, optimizer: int = 0) -> None:
         """Go on after a gradient that was not finite, unless it keeps happening."""
@@ -138,11 +152,15 @@ class Exchange:
     def _push_requests(self, update: Update, common: Header) -> dict[int, Request]:
         sections, parts = self._parts_of(update)
         common, requests = {**common, **self._sender(), "sections": sections}, {}
+        spread = Spread(self.routes, [(table, keys) for table, keys, _ in update.rows]) if update.rows else None
         for shard, (gradients, weights) in enumerate(parts):
             header = {**common, "shard": shard, "pulled_at": self.clocks[shard][update.optimizer]}
             if update.corrections:
                 header["corrections"], values = self._cut_corrections(update, shard)
                 gradients = gradients + values
+            if spread:
+                header["rows"] = spread.listed(shard)
+                gradients = gradients + spread.buffers(shard, [gradient for _, _, gradient in update.rows])
             requests[shard] = Request(header, gradients, () if "round" in header else weights)
         return requests
 

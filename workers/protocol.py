@@ -8,8 +8,8 @@ from heteps.effects import Steps
 from heteps.errors import Fenced
 from heteps.message import Header
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange
 from heteps.workers.passes import LEASE_SECONDS, Batch, Pass
+from heteps.workers.rows import FirstRows, RowExchange
 from heteps.workers.session import Session
 
 
@@ -20,7 +20,7 @@ class Duty(NamedTuple):
     steps: Callable[[Header], Steps[Header]]  # from how the call opened, to its result
 
 
-class Protocol(Exchange):
+class Protocol(RowExchange):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.calls = 0
@@ -69,11 +69,13 @@ class Protocol(Exchange):
         same: Header,
         offer: Header | None = None,
         slots: Callable[[], Iterable[int]] = tuple,
+        rows: Callable[[Header], Iterable[FirstRows]] = lambda offer: (),
     ) -> Steps[Header]:
         """Put the chief's weights on the servers, pull them, and return how the call opened.
 
         `same` is whatever else must be equal on all workers. `offer` may have each optimizer's `iterations`.
         `slots` puts one row of optimizer state after another in the gradient buffer, and yields its number.
+        `offer` may also have `tables`, and `rows` gives the first weights of any, from the offer that counts.
         """
         self.buffers, self.reference, self._step_seconds = buffers, reference, LEASE_SECONDS
         model, self.clocks, self._plan = self.calls, [], 0
@@ -83,6 +85,7 @@ class Protocol(Exchange):
             yield from self._transfer("assign", 0)
             for row in slots():
                 yield from self._transfer("assign", row)
+            yield from self.put(rows(opening["offer"]))
             return {}
 
         terms = {"variables": [v.to_wire() for v in buffers.layout.variables], "reference": reference, **same}

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from heteps.effects import Send, Steps, passing
 from heteps.errors import LinkError, Moved
 from heteps.links.line import Wait
 from heteps.message import Header, Request, accepted
+from heteps.tables.keys import BUCKETS, mask_of
 from heteps.workers.meter import EXCHANGE
 from heteps.workers.session import Session
 
@@ -20,6 +23,7 @@ class Routes:
     def __init__(self, session: Session) -> None:
         self.plan = 0
         self.shards: list[Header] = []
+        self.shard_of = np.zeros(0, np.uint16)  # each bucket of rows
         self._session, self._line = session, session.line
         self._model = -1
         self._addresses: list[str] = []
@@ -35,6 +39,10 @@ class Routes:
         if reply["plan"] != self.plan:
             self.plan, self.shards = reply["plan"], reply["shards"] if reply["model"] == self._model else []
             self._addresses = [self._line.dialable(shard["address"]) for shard in self.shards]
+            if with_rows := [(index, shard["buckets"]) for index, shard in enumerate(self.shards) if shard["buckets"]]:
+                self.shard_of = np.zeros(BUCKETS, np.uint16)
+                for index, ranges in with_rows:
+                    self.shard_of[mask_of(ranges)] = index
         return reply
 
     def named(self, by_address: Mapping[str, str]) -> Header:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from heteps.errors import HetepsError
 from heteps.layout import Variable
+from heteps.tables.spec import Table
 
 
-def saved_variables(model: Path) -> list[Variable]:
+def saved_variables(model: Path) -> tuple[list[Variable], list[Table]]:
     if not model.exists():
         raise HetepsError(f"There is no model {model}. Save one with model.save('model.keras').")
     if find_spec("tensorflow") is None:
@@ -17,7 +18,7 @@ def saved_variables(model: Path) -> list[Variable]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from heteps.workers.keras.saved import variables_in
 
-    variables, compiled = variables_in(model)
+    variables, tables, compiled = variables_in(model)
     if not compiled:
         print(f"heteps: {model} is not compiled, so it is counted with the state of Adam.", file=sys.stderr)
-    return variables
+    return variables, tables

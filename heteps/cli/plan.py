@@ -8,12 +8,13 @@ from typer import Argument, Option
 from heteps import machine
 from heteps.cli import options
 from heteps.cli.models import saved_variables
+from heteps.coordinator.plan import foreseen
 from heteps.coordinator.status import FORMAT
 from heteps.launch.report import as_json
 from heteps.launch.tables import plan_lines
 from heteps.layout import Layout
 from heteps.optimizers.batches import batch_sizes
-from heteps.placement import FIRST_GPU, Capacity, place
+from heteps.placement import FIRST_GPU, Capacity
 
 
 def plan(
@@ -26,7 +27,7 @@ def plan(
 ) -> None:
     """Show where a model's bytes would go, and why, without starting anything."""
     chosen = options.chosen_cluster(cluster, servers, workers)
-    variables = saved_variables(model)
+    variables, tables = saved_variables(model)
     own = machine.memory()
     capacities = [
         Capacity(name, g.memory or own, g.bandwidth, g.share, device=FIRST_GPU if g.gpu else "cpu")
@@ -37,7 +38,7 @@ def plan(
         "format": FORMAT,
         "name": chosen.name,
         "reference_batch": batch_size,
-        "servers": [placement.summary() for placement in place(Layout(variables), capacities, len(sizes))],
+        "servers": foreseen(Layout(variables), tables, capacities, len(sizes)),
         "workers": [{"name": name, "batch_size": size} for name, size in sizes.items()],
     }
     print(as_json(result) if json else "\n".join(plan_lines(result)))

@@ -13,7 +13,7 @@ from heteps.cli import options
 from heteps.cli.models import saved_variables
 from heteps.cluster import Cluster
 from heteps.coordinator.membership import listed
-from heteps.errors import HetepsError
+from heteps.errors import HetepsError, Unsupported
 from heteps.launch.report import as_json
 from heteps.layout import Variable
 from heteps.prediction import forecast
@@ -114,7 +114,10 @@ def _variables(model: Path | None, parameters: str | None, optimizer: str | None
     if model:
         if parameters is not None or optimizer is not None:
             raise HetepsError(f"{model} already has a size and an optimizer. Leave out --parameters and --optimizer.")
-        return saved_variables(model)
+        variables, tables = saved_variables(model)
+        if tables:
+            raise Unsupported(f"simulating the table '{tables[0].name}'", "Give --parameters for the dense part.")
+        return variables
     if parameters is None:
         _assume(f"{_PARAMETERS} parameters. Give a saved model, or --parameters")
         parameters = _PARAMETERS

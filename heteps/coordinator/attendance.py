@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership import Member, listed
-from heteps.coordinator.plan import basis_of, check_room_to_move, draw_up
+from heteps.coordinator.plan import basis_of
 from heteps.coordinator.policy import VOTERS
 from heteps.errors import HetepsError, suggestion
 from heteps.message import Header
@@ -175,7 +175,7 @@ class Attendance:
             if job.policy.copies > 1 and others < VOTERS and not force:
                 raise HetepsError(f"--copies 2 needs {VOTERS} servers. Start another one first.")
             if job.model >= 0:
-                check_room_to_move(job.plan, draw_up(0, job.model, job.terms, members, job.policy))
+                job.redraw()
         except HetepsError as error:
             server.state = "joined"
             raise HetepsError(f"{server.name} cannot be drained. {error}") from None

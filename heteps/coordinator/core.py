@@ -251,7 +251,8 @@ class Coordinator:
     def _routes(self) -> Header:
         job, plan = self.job, self.job.plan
         shards = [
-            {"server": r.owner.name, "address": address_of(job, r.owner), "pieces": r.pieces} for r in plan.routes
+            {"server": r.owner.name, "address": address_of(job, r.owner), "pieces": r.pieces, "buckets": r.buckets}
+            for r in plan.routes
         ]
         return {"plan": plan.version, "model": plan.model, "shards": shards, "progress": self._progress}
 

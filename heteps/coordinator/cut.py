@@ -71,6 +71,8 @@ def _differ(shards: Sequence[Header], key: str) -> bool:
 
 def _shared(shards: Sequence[Header]) -> Header:
     state: Header = shards[0]["state"]
+    for name, table in state.get("tables", {}).items():
+        table["rows"] = sum(shard["state"]["tables"][name]["rows"] for shard in shards)
     for shard in shards:  # a lost worker may return and resend its last push, which no byte may take twice
         for key, last in shard["state"]["sequences"].items():
             state["sequences"][key] = max(last, state["sequences"].get(key, last))

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from heteps.coordinator.plan import layout_of
 from heteps.errors import ProtocolError
 from heteps.message import Header
+from heteps.tables.spec import Table
 
 _COUNT = Annotated[int, Field(strict=True, ge=0, le=1 << 62)]
 _SIZE = Annotated[int, Field(strict=True, gt=0, le=1 << 62)]
@@ -32,6 +33,7 @@ _STATISTICS = _form(
     {"not_finite": _COUNT, "pushes": _COUNT},
     copy_fails=list[_PAIR],
     meter=dict[str, _AMOUNT],
+    rows=list[_form({"buckets": _COUNT, "bytes": _COUNT, "rows": dict[str, _COUNT]})],  # type: ignore[misc]
     progress=list[tuple[int, _COUNT]],
     tallies=dict[str, tuple[float, float, float, float]],
 )
@@ -42,6 +44,7 @@ _OFFER: Header = {"address": StrictStr, "machine_memory": _COUNT, "memory": _COU
 _OFFER |= {"bandwidth": _AMOUNT | None, "share": _AMOUNT | None}
 _CALL = _MEMBER | {"number": _COUNT, "duty": StrictStr | None}
 _MODEL = _form({"variables": list[Any], "reference": _SIZE}, max_staleness=_AMOUNT)
+_DECLARED = _form({"iterations": list[_COUNT]}, tables=list[Annotated[_MAP, AfterValidator(Table.from_wire)]])
 _EPOCH = _form({"examples": _COUNT | None, "epoch": _COUNT, "epochs": _COUNT | None}, unit=_COUNT | None)
 _LEASE: Header = dict.fromkeys(("pass", "sequence", "batches", "seen", "batch"), _COUNT)
 _LEASE |= {"stop": StrictBool, "end": _COUNT | None, "seconds": list[_AMOUNT]}
@@ -49,8 +52,7 @@ _VOTE = {"token": StrictStr, "to": StrictStr, "term": _COUNT, "stamp": _PAIR}
 _REQUIRED: dict[str, Header] = {
     "join worker": _JOIN | {"role": Literal["worker"]},
     "join server": _JOIN | _OFFER,
-    "call declare": _CALL
-    | {"terms": Annotated[_MODEL, AfterValidator(_laid_out)], "offer": _form({"iterations": list[_COUNT]})},
+    "call declare": _CALL | {"terms": Annotated[_MODEL, AfterValidator(_laid_out)], "offer": _DECLARED},
     "call pass": _CALL | {"terms": _EPOCH, "offer": _form({"seed": _COUNT})},
     "call share": _CALL | {"terms": _MAP, "offer": _form({}, add=dict[str, list[float]]), "kind": Literal["share"]},
     "finish": _MEMBER | {"number": _COUNT, "result": _MAP},

@@ -7,12 +7,14 @@ from heteps.coordinator.gauges import Gauges
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, Membership, listed
 from heteps.coordinator.modes import ledger_for
-from heteps.coordinator.plan import Plan, draw_up
+from heteps.coordinator.plan import Plan, Rows, check_room_to_move, draw_up
 from heteps.coordinator.policy import Policy
 from heteps.coordinator.sizing import Sizing
 from heteps.coordinator.stream import Stream
 from heteps.errors import Fenced, HetepsError, ProtocolError
 from heteps.message import Header
+from heteps.tables.keys import BUCKETS
+from heteps.tables.spec import Table, tables_of
 
 _MOST_EVENTS = 100
 
@@ -54,6 +56,31 @@ class Job:
     def terms(self) -> Header:
         """Of the model."""
         return self.calls[self.model].terms if self.model >= 0 else {}
+
+    @property
+    def tables(self) -> list[Table]:
+        return self.tables_in(self.model)
+
+    def tables_in(self, model: int) -> list[Table]:
+        return tables_of(self.calls[model].opening["offer"]) if model >= 0 else []
+
+    @property
+    def table_bytes(self) -> float:
+        """Without copies. Keys hash evenly, so the shards that have reported stand for all."""
+        shards = [shard for server in self.membership.servers() for shard in server.statistics.get("rows", ())]
+        return float(BUCKETS * sum(s["bytes"] for s in shards) / max(sum(s["buckets"] for s in shards), 1))
+
+    def draw_up(self, table_bytes: float = 0.0) -> Plan:
+        """The model's next plan, for the servers that are here."""
+        rows = Rows(self.tables, table_bytes, self.plan)
+        return draw_up(self.plan.version + 1, self.model, self.terms, self.membership, self.policy, rows)
+
+    def redraw(self) -> Plan:
+        """Likewise, if the shards can move there."""
+        plan = self.draw_up(self.table_bytes)
+        if list(plan.routes) != list(self.plan.routes):
+            check_room_to_move(self.plan, plan, self.table_bytes)
+        return plan
 
     @property
     def open_pass(self) -> Ledger | None:
@@ -231,7 +258,10 @@ class Job:
         sizing = Sizing(terms, terms["reference"])
         sizing.admit(self.membership.groups())
         sizing.check()
-        draw_up(0, number, terms, self.membership, self.policy)  # refuses a model that does not fit
+        tables, there = self.tables_in(number), {table.id for table in self.tables}
+        for table in (table for table in tables if table.born < number and table.id not in there):
+            raise HetepsError(f"The servers have dropped the table '{table.name}', since the chief no longer had it.")
+        draw_up(0, number, terms, self.membership, self.policy, Rows(tables))  # refuses a model that does not fit
         self.model, self.sizing, self.batch_sizes = number, sizing, dict(sizing.sizes)
 
     def _start_pass(self, number: int, call: Call, seed: int) -> None:

@@ -76,6 +76,7 @@ class Saving:
         key = self._term << 32 | self._attempts
         order = {"op": "save", "snapshot": key, "state": record.checkpoint_of(job, state)}
         order |= {"variables": job.terms["variables"], "sources": shards.sources_of(job, key)}
+        order["tables"] = [table.to_wire() for table in job.tables]
         yield from shards.to_owners(job, {"op": "release", "snapshot": key})
         yield {shards.home_of(job).name: order}
         self._writing, self._content = key, content

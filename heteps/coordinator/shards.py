@@ -1,14 +1,16 @@
 """The coordinator's tasks that create shards, move them, and bring them back after a loss."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from heteps.coordinator.job import Job
 from heteps.coordinator.orders import Task
-from heteps.coordinator.plan import Holder, Plan, Route, basis_of, draw_up, layout_of
+from heteps.coordinator.plan import Holder, Plan, Route, basis_of, layout_of
 from heteps.errors import HetepsError
 from heteps.message import Header
 from heteps.optimizers.batches import expected_lag
+from heteps.tables.keys import BUCKETS
+from heteps.tables.spec import Table
 from heteps.units import show_bytes
 
 
@@ -16,20 +18,41 @@ def place(job: Job) -> Task[None]:
     """Shards for a model that is being declared, or for the one of the checkpoint that the job resumes from."""
     if job.plan.routes and (first := job.plan.routes[0].owner).there(job.membership):
         yield {first.name: {"op": "report"}}  # its tallies go on
-    plan = draw_up(job.plan.version + 1, job.model, job.terms, job.membership, job.policy)
     job.size_batches()
+    stored = job.tables
     if job.declaring:
-        state, sources = {"tallies": job.tallies, "pushes": job.pushes}, []
+        stored = [t for t in job.tables_in(job.plan.model) if t.born < job.model and t.id in {t.id for t in stored}]
+        tables, sources = (yield from _hold_tables(job)) if stored else ({}, [])
+        tables = {table.id: tables[table.id] for table in stored}
+        state: Header = {"tallies": job.tallies, "pushes": job.pushes, "tables": tables}
     else:
         saved = yield from _recall(job, "The job cannot resume")
         state, sources = saved["shard"] | {"tallies": {}, "sequences": {}}, [saved["source"]]
         state["clocks"] = [clock | {"lag": _lag(job)} for clock in state["clocks"]]
-    builds = _builds(job, plan, _all_of(plan, state), sources)
-    # Every server is told, so that each frees the old model before it takes the new.
-    yield {
-        s.name: {**builds.get(s.name, {"op": "build", "shards": []}), "clear": True} for s in job.membership.servers()
-    }
+    counts = state.get("tables", {})
+    plan = job.draw_up(sum(counts[table.id]["rows"] * table.row_bytes for table in job.tables if table.id in counts))
+    builds = _builds(job, plan, _all_of(plan, state), sources, stored)
+    # Every server is told, so that each frees the old model before it takes the new, unless it has rows to pass on.
+    clear = {"clear": not (job.declaring and stored)}
+    yield {s.name: builds.get(s.name, {"op": "build", "shards": []}) | clear for s in job.membership.servers()}
     yield from publish(job, plan)
+
+
+def _hold_tables(job: Job) -> Task[tuple[Header, list[Header]]]:
+    """Of the model before: each table's time and number of rows, and where to fetch those rows and nothing else."""
+    plan = _promoted(job)
+    for route in (route for route in plan.routes if route.buckets and not route.owner.there(job.membership)):
+        raise HetepsError(
+            f"{route.owner.name} has lost its rows, which have no copy, while a new model was declared. "
+            "Run the job again: with --checkpoint-dir it resumes."
+        )
+    yield from publish(job, plan, held=True)
+    shards = [shard["state"]["tables"] for shard in (yield from to_owners(job, {"op": "hold", "allow": {}}))]
+    tables = {
+        name: {"time": table["time"], "rows": sum(shard[name]["rows"] for shard in shards)}
+        for name, table in shards[0].items()
+    }
+    return tables, [source | {"pieces": [[0, 0]] * len(layout_of(job.terms).sections)} for source in sources_of(job)]
 
 
 def move(job: Job, plan: Plan, state: Header) -> Task[None]:
@@ -52,16 +75,21 @@ def copy(job: Job, plan: Plan) -> Task[bool]:
 
 def recover(job: Job) -> Task[None]:
     """After the loss of a server or of the coordinator. Copies take over, and what has none is restored."""
+    plan = _promoted(job)
+    lost = [index for index, route in enumerate(plan.routes) if not route.owner.there(job.membership)]
+    yield from publish(job, plan, held=bool(lost))
+    if lost:
+        yield from _restore(job, lost)
+
+
+def _promoted(job: Job) -> Plan:
     members, plan = job.membership, job.plan
     if not all(holder.there(members) for route in plan.routes for holder in route.holders):
         # No copy is kept: its owner may have applied more than it has, and only a new plan can make that good.
         owners = [next((h for h in route.holders if h.there(members)), route.owner) for route in plan.routes]
         routes = [route._replace(owner=owner, copy=None) for route, owner in zip(plan.routes, owners, strict=True)]
         plan = plan._replace(version=plan.version + 1, routes=routes)
-    lost = [index for index, route in enumerate(plan.routes) if not route.owner.there(members)]
-    yield from publish(job, plan, held=bool(lost))
-    if lost:
-        yield from _restore(job, lost)
+    return plan
 
 
 def publish(job: Job, plan: Plan, *, held: bool = False) -> Task[None]:
@@ -69,8 +97,10 @@ def publish(job: Job, plan: Plan, *, held: bool = False) -> Task[None]:
     job.plan, members = plan, job.membership
     common = {"op": "open", "plan": plan.version, "generation": plan.generation, "fence": members.fence()}
     roles: dict[str, Header] = {s.name: {**common, "held": held, "owns": [], "copies": []} for s in members.servers()}
+    rooms = plan.rooms(members.capacities(members.of("server"))) if any(r.buckets for r in plan.routes) else []
     for index, route in enumerate(plan.routes):
         if route.owner.there(members):
+            roles[route.owner.name].setdefault("rooms", []).extend([index, room] for room in rooms[index : index + 1])
             roles[route.owner.name]["owns"].append([index, route.copy and address_of(job, route.copy)])
         if route.copy:
             roles[route.copy.name]["copies"].append(index)
@@ -93,7 +123,8 @@ def sources_of(job: Job, snapshot: int | None = None) -> list[Header]:
     """Where a server can fetch the model's bytes."""
     where = {"plan": job.plan.version} if snapshot is None else {"snapshot": snapshot}
     return [
-        {"address": address_of(job, route.owner), "pieces": route.pieces, "from": {**where, "shard": index}}
+        {"address": address_of(job, route.owner), "from": {**where, "shard": index}}
+        | {"pieces": route.pieces, "buckets": route.buckets}
         for index, route in enumerate(job.plan.routes)
     ]
 
@@ -151,7 +182,8 @@ def _recall(job: Job, trouble: str) -> Task[Header]:
     if job.rewritten(saved["calls"]):
         raise HetepsError(f"{trouble}, and the script has set the weights since {saved['name']}. Run the job again.")
     pieces = [[section.start, section.stop] for section in layout_of(job.terms).sections]
-    return saved | {"source": {"address": address_of(job, home), "pieces": pieces, "from": {"saved": saved["name"]}}}
+    source = {"address": address_of(job, home), "from": {"saved": saved["name"]}}
+    return saved | {"source": source | {"pieces": pieces, "buckets": [[0, BUCKETS]]}}
 
 
 def _all_of(plan: Plan, state: Header) -> list[tuple[Holder, int, Header]]:
@@ -159,9 +191,13 @@ def _all_of(plan: Plan, state: Header) -> list[tuple[Holder, int, Header]]:
 
 
 def _builds(
-    job: Job, plan: Plan, shards: Iterable[tuple[Holder, int, Header]], sources: Sequence[Header]
-) -> Mapping[str, Header]:
-    """Each of `shards` is who is to build which shard, and its state."""
+    job: Job,
+    plan: Plan,
+    shards: Iterable[tuple[Holder, int, Header]],
+    sources: Sequence[Header],
+    stored: Sequence[Table] | None = None,
+) -> dict[str, Header]:
+    """Each of `shards` is who is to build which shard, and its state. `stored` are the tables that the sources have."""
     terms, sections = job.terms, layout_of(job.terms).sections
     common = {
         "reference": terms["reference"],
@@ -169,12 +205,16 @@ def _builds(
         "iterations": job.calls[job.model].opening["offer"]["iterations"],
         "lag": _lag(job),
     }
+    if tables := job.tables:
+        common["tables"] = [table.to_wire() for table in tables]
+        common["stored"] = {table.id: table.to_wire() for table in (tables if stored is None else stored)}
     specs = defaultdict(list)
     for holder, index, state in shards:
         route = plan.routes[index]
         cuts = zip(sections, route.pieces, strict=True)
         pieces = [[section.rule.to_wire(), stop - start, section.optimizer] for section, (start, stop) in cuts]
-        specs[holder.name].append({**common, "shard": index, "pieces": pieces, "extents": route.pieces, "state": state})
+        own = {"shard": index, "pieces": pieces, "extents": route.pieces, "buckets": route.buckets}
+        specs[holder.name].append({**common, **own, "own": holder == route.owner, "state": state})
     order = {"op": "build", "generation": plan.generation, "sources": sources}
     return {name: {**order, "shards": own} for name, own in specs.items()}
 

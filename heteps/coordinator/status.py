@@ -5,6 +5,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member
 from heteps.message import Header
+from heteps.tables.spec import Table
 
 FORMAT = 1
 
@@ -41,6 +42,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
                 **plan.summaries.get(server.name, {}),
                 # As the server counts them, not as planned.
                 "bytes": server.statistics.get("bytes", 0) if server.state != "lost" else 0,
+                "table_bytes": server.statistics.get("table_bytes", 0) if server.state != "lost" else 0,
                 "copy_on": next((r.copy.name for r in plan.routes if r.copy and r.owner.name == server.name), None),
                 **gauges.of_server(server.name, ended=ended, heard=server.name in heard, training=training),
             }
@@ -60,6 +62,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
             }
             for worker in workers
         ],
+        "tables": [_table(table, servers) for table in job.tables],
         "epochs": [_epoch(ledger, members.servers(), now) for ledger in job.passes[epochs_from:]],
         "refused": {
             "stale": sum(worker.stale for worker in workers),
@@ -84,6 +87,12 @@ def _member(member: Member) -> Header:
         "host": member.joined.get("host"),
         "state": member.state,
     }
+
+
+def _table(table: Table, servers: list[Member]) -> Header:
+    shards = [shard for server in servers if server.state != "lost" for shard in server.statistics.get("rows", ())]
+    rows = sum(shard["rows"].get(table.id, 0) for shard in shards)
+    return {"name": table.name, "rows": rows, "bytes": rows * table.row_bytes}
 
 
 def _pushes(tally: list[float] | None) -> Header:

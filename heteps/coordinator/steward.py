@@ -6,7 +6,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.ledger import Ledger
 from heteps.coordinator.membership import Member, listed
 from heteps.coordinator.orders import OrderFailed, Orders, Task
-from heteps.coordinator.plan import Plan, basis_of, check_room_to_move, copied_in_place, draw_up
+from heteps.coordinator.plan import Plan, basis_of, copied_in_place
 from heteps.coordinator.saving import Saving
 from heteps.errors import HetepsError
 
@@ -149,11 +149,10 @@ class Steward:
     def _reshape(self) -> Task[None]:
         job, old = self._job, self._job.plan
         try:
-            plan = draw_up(old.version + 1, job.model, job.terms, self._members, job.policy)
+            plan = job.redraw()
             if list(plan.routes) == list(old.routes):
                 job.plan = old._replace(basis=plan.basis, summaries=plan.summaries)
                 return
-            check_room_to_move(old, plan)
         except HetepsError as error:
             self._stay(old, error)
             yield from self._copy_in_place()
@@ -178,7 +177,7 @@ class Steward:
         """Shards that cannot be placed afresh just now must not go without copies meanwhile."""
         job = self._job
         if job.policy.copies > 1 and not job.plan.routes[0].copy:
-            plan = copied_in_place(job.plan, self._members)
+            plan = copied_in_place(job.plan, self._members, job.table_bytes)
             if plan and (yield from shards.copy(job, plan)):
                 job.note("The shards stay where they are for now, each with a copy.")
 

@@ -1,12 +1,19 @@
 """A folder of checkpoints in memory, which every simulated server can open. It outlives their processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from heteps.errors import HetepsError
 from heteps.message import Buffer, Header
 from heteps.servers.checkpoints import packing
+from heteps.tables.keys import Places
+from heteps.tables.pieces import Piece
+from heteps.tables.spec import Table
 from heteps.testing.loop import Process
 
 
@@ -29,9 +36,9 @@ class Disk:
     def close(self) -> None:
         self._holder = None
 
-    def begin(self, variables: list[list[Any]], state: Header) -> "_Checkpoint":
+    def begin(self, variables: list[list[Any]], state: Header, tables: Sequence[tuple[Table, int]]) -> "_Checkpoint":
         self.written += 1
-        return _Checkpoint(self, f"checkpoint-{self.written}", packing.pack(state))
+        return _Checkpoint(self, f"checkpoint-{self.written}", packing.pack(state), [_Table(*t) for t in tables])
 
     def latest(self) -> "_Checkpoint | None":
         return self.last
@@ -47,12 +54,24 @@ class Disk:
 
 
 @dataclass
+class _Table:
+    table: Table
+    count: int
+    pieces: list[Piece] = field(default_factory=list)
+
+    def take(self, column: int, at: Places) -> NDArray[Any]:
+        taken: NDArray[Any] = np.concatenate([piece[column] for piece in self.pieces])[at]
+        return taken
+
+
+@dataclass
 class _Checkpoint:
     """A draft, and once committed the saved checkpoint."""
 
     disk: Disk
     name: str
     packed: bytes
+    tables: list[_Table]
     rows: dict[int, bytearray] = field(default_factory=dict)
 
     @property
@@ -62,6 +81,9 @@ class _Checkpoint:
     def write(self, row: int, offset: int, data: Buffer) -> None:
         held = self.rows.setdefault(row, bytearray())
         held += bytes(offset - len(held)) + data.tobytes()
+
+    def write_rows(self, table: int, piece: Piece) -> None:
+        self.tables[table].pieces.append(Piece(piece.keys.copy(), piece.stamps.copy(), piece.values.copy()))
 
     def read(self, row: int, offset: int, into: Buffer) -> None:
         into.data[:] = self.rows[row][offset : offset + into.size]

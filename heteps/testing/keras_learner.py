@@ -16,6 +16,7 @@ from heteps.workers.keras import logs, private, support, variables
 from heteps.workers.keras.mirror import Mirror
 from heteps.workers.keras.sources import ArraySource
 from heteps.workers.keras.step import Step
+from heteps.workers.keras.tables.plain import tables_in
 from heteps.workers.protocol import Protocol
 
 
@@ -107,6 +108,8 @@ def _check(model: Any, mode: str) -> None:
             f"Give `fit` a compiled Keras model, not {type(model).__name__}. For a function, use `train`."
         )
     support.check_compiled(model, mode)
+    if tables_in(model):
+        raise Unsupported("heteps.Embedding in the simulator", "Use keras.layers.Embedding there.")
     optimizer = private.inner(model.optimizer)
     # Each worker would need a state of its own for these.
     for setting in ("gradient_accumulation_steps", "use_ema"):

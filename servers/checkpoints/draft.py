@@ -5,18 +5,22 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from heteps.errors import ProtocolError
 from heteps.layout import Layout, Variable
 from heteps.message import Buffer, Header
 from heteps.servers.checkpoints import disk, packing, tensors
-from heteps.servers.checkpoints.manifest import MANIFEST, STATE, Entry, File, Manifest, Place
+from heteps.servers.checkpoints.manifest import MANIFEST, STATE, Entry, File, Manifest, Place, TableEntry
 from heteps.servers.checkpoints.spans import Spans, rows
 from heteps.servers.checkpoints.tensors import Tensor
+from heteps.tables.pieces import Piece
+from heteps.tables.spec import Table
 
 
 class _Output:
@@ -53,11 +57,25 @@ def _entry(position: int, variable: Variable) -> Entry:
     )
 
 
+def row_tensors(table: Table, rows: int) -> dict[str, Tensor]:
+    """By file, in the order of a `Piece`."""
+    return {
+        "table_keys.I64.safetensors": Tensor.of("int64", (rows,), 8),
+        "table_stamps.I32.safetensors": Tensor.of("int32", (rows,), 4),
+        "table_rows.F32.safetensors": Tensor.of("float32", (rows, table.depth, table.width), 4),
+    }
+
+
 class Draft:
     """One that fails to write discards itself, which gives a full disk its room back."""
 
     def __init__(
-        self, folder: Path, variables: list[list[Any]], state: Header, publish: Callable[[Path], None]
+        self,
+        folder: Path,
+        variables: list[list[Any]],
+        state: Header,
+        publish: Callable[[Path], None],
+        tables: Sequence[tuple[Table, int]] = (),
     ) -> None:
         layout = Layout([Variable.from_wire(wire) for wire in variables])
         self._spans = Spans(layout)
@@ -74,6 +92,14 @@ class Draft:
         for position in self._spans.order:
             for place in self._entries[position].tensors.values():
                 contents[place.file][place.key] = _tensor(layout.variables[position])
+        self._tables: list[TableEntry] = []
+        for table, count in tables:
+            key, held = f"{table.id}:{table.name}", row_tensors(table, count)
+            places = tuple(Place(file=file, key=key) for file in held)
+            self._tables.append(TableEntry.model_validate({"table": table.to_wire(), "rows": count, "tensors": places}))
+            for file, tensor in held.items():
+                contents[file][key] = tensor
+        self._written = [0] * len(tables)
         starts = {STATE: packing.pack(state)} | {name: tensors.header(held) for name, held in contents.items()}
         packing.unpack(starts[STATE])  # what could not be read back must fail now, not at the restart
 
@@ -104,8 +130,17 @@ class Draft:
         if left := left[data.size :]:
             self._due.appendleft((due, name, left))
 
+    def write_rows(self, table: int, piece: Piece) -> None:
+        """Tables come in the order that they were given."""
+        with self._writing():
+            for place, column in zip(self._tables[table].tensors, piece, strict=True):
+                self._outputs[place.file].write(np.ravel(column).view("uint8").data)
+        self._written[table] += piece.keys.size
+
     def commit(self) -> None:
         with self._writing():
+            if self._written != [entry.rows for entry in self._tables]:
+                raise ProtocolError("The checkpoint has not got as many rows as the tables had.")
             if self._due:
                 row, _, left = self._due[0]
                 raise ProtocolError(f"The checkpoint is not complete: it lacks row {row} from offset {left.start}.")
@@ -113,7 +148,7 @@ class Draft:
             for name in files.keys() - {STATE}:
                 tensors.check(self._path / name)
             self._outputs[MANIFEST] = output = _Output(self._path / MANIFEST)
-            output.write(Manifest(files=files, variables=self._entries).encode())
+            output.write(Manifest(files=files, variables=self._entries, tables=self._tables).encode())
             output.finish()
             disk.sync(self._path)
             self._publish(self._path)

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
@@ -16,6 +17,7 @@ from heteps.servers.checkpoints.draft import Draft
 from heteps.servers.checkpoints.journal import Journal
 from heteps.servers.checkpoints.manifest import MANIFEST, STATE
 from heteps.servers.checkpoints.saved import Saved
+from heteps.tables.spec import Table
 
 
 def _claim(path: Path) -> FileIO:
@@ -53,10 +55,13 @@ class Folder:
             raise HetepsError(f"Checkpoints cannot be kept in {path}: {reason}. Choose another folder.") from None
         self._journal = Journal(self.path / "heteps.journal")
 
-    def begin(self, variables: list[list[Any]], state: Header) -> Draft:
-        """`variables` are as `Variable.to_wire` gives them. `state` is opaque, and comes back as it is now."""
+    def begin(self, variables: list[list[Any]], state: Header, tables: Sequence[tuple[Table, int]] = ()) -> Draft:
+        """`variables` are as `Variable.to_wire` gives them. `state` is opaque, and comes back as it is now.
+
+        Each of `tables` comes with the number of its rows.
+        """
         self._require_lock()
-        return Draft(self.path, variables, state, self._publish)
+        return Draft(self.path, variables, state, self._publish, tables)
 
     def latest(self) -> Saved | None:
         """The newest checkpoint whose checksums all hold. If there are some, but none to use, that is an error."""

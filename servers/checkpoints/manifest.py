@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError
 
-FORMAT = 1
+FORMAT = 2  # which adds tables. A checkpoint without any is still written in format 1
 MANIFEST = "manifest.json"
 STATE = "state.msgpack"
 _BLANK = "0" * 64  # stands for the manifest's own checksum while that is computed
@@ -53,14 +53,22 @@ class Entry(BaseModel):
         return [self.name, list(self.shape), self.dtype, self.itemsize, self.rule, self.optimizer]
 
 
+class TableEntry(BaseModel):
+    table: dict[str, Any]
+    rows: NonNegativeInt
+    tensors: tuple[Place, Place, Place]  # the keys, the stamps and the values
+
+
 class Manifest(BaseModel):
-    format: int = FORMAT
+    format: int = 1
     sha256: str = _BLANK
     files: dict[FileName, File]
     variables: list[Entry]
+    tables: list[TableEntry] = []
 
     def encode(self) -> bytes:
-        blank = self.model_copy(update={"sha256": _BLANK}).model_dump_json(indent=1).encode() + b"\n"
+        blanked = self.model_copy(update={"sha256": _BLANK, "format": FORMAT if self.tables else 1})
+        blank = blanked.model_dump_json(indent=1, exclude=None if self.tables else {"tables"}).encode() + b"\n"
         return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
 
     @classmethod
@@ -76,7 +84,7 @@ class Manifest(BaseModel):
         try:
             manifest = cls.model_validate(content)
         except ValidationError:
-            raise Damaged(f"{MANIFEST} is not a manifest of format {FORMAT}") from None
+            raise Damaged(f"{MANIFEST} is not a manifest") from None
         if hashlib.sha256(text.replace(manifest.sha256.encode(), _BLANK.encode(), 1)).hexdigest() != manifest.sha256:
             raise Damaged(f"{MANIFEST} does not match its checksum")
         return manifest

@@ -17,6 +17,7 @@ from heteps.layout import Layout, Variable
 from heteps.message import Buffer, Header
 from heteps.servers.checkpoints import packing, tensors
 from heteps.servers.checkpoints.manifest import MANIFEST, STATE, Damaged, Entry, File, Manifest
+from heteps.servers.checkpoints.saved_table import SavedTable
 from heteps.servers.checkpoints.spans import WEIGHTS, Spans, rows
 
 
@@ -71,6 +72,7 @@ class Saved:
                     for entry in self.entries
                     for place in entry.tensors.values()
                 )
+                self.tables = [SavedTable(entry, self._files, self._extents) for entry in manifest.tables]
             except (KeyError, ValueError, TypeError, struct.error):
                 whole = False
             if not whole:

@@ -1,13 +1,25 @@
 """A checkpoint's weights as one safetensors file, by name."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from heteps.message import TRANSFER_BYTES, allocate
+from numpy.typing import NDArray
+
+from heteps.message import TRANSFER_BYTES, Buffer, allocate
 from heteps.servers.checkpoints import tensors
+from heteps.servers.checkpoints.manifest import Entry
 from heteps.servers.checkpoints.saved import Saved
 from heteps.servers.checkpoints.tensors import Tensor
+from heteps.tables.pieces import KEYS, VALUES
+
+
+class _Content(NamedTuple):
+    name: str
+    itemsize: int
+    tensor: Tensor
+    chunks: Iterator[NDArray[Any]]
 
 
 def _keys(names: Sequence[str]) -> list[str]:
@@ -26,15 +38,30 @@ def _keys(names: Sequence[str]) -> list[str]:
 
 
 def write_weights(saved: Saved, path: Path) -> None:
-    keys = _keys([entry.name for entry in saved.entries])
-    entries = sorted(saved.entries, key=lambda entry: -entry.itemsize)  # widest first, so that all are aligned
-    held = {keys[entry.position]: Tensor.of(entry.dtype, entry.shape, entry.itemsize) for entry in entries}
-    buffer = allocate(TRANSFER_BYTES)
+    """A table is two tensors: its keys, and their rows."""
+    anchors = {each.table.anchor for each in saved.tables}
+    contents = [
+        _Content(entry.name, entry.itemsize, Tensor.of(entry.dtype, entry.shape, entry.itemsize), _bytes(saved, entry))
+        for entry in saved.entries
+        if entry.position not in anchors
+    ]
+    for each in saved.tables:
+        name, shape = each.table.name, (each.count, each.table.width)
+        contents.append(_Content(f"{name}/keys", 8, Tensor.of("int64", shape[:1], 8), each.chunks(KEYS)))
+        contents.append(_Content(f"{name}/rows", 4, Tensor.of("float32", shape, 4), each.chunks(VALUES)))
+    keys = _keys([content.name for content in contents])
+    # Widest first, so that all are aligned.
+    ordered = dict(sorted(zip(keys, contents, strict=True), key=lambda pair: -pair[1].itemsize))
     with path.open("xb") as file:
+        held = {key: content.tensor for key, content in ordered.items()}
         file.write(tensors.header(held, {"order": json.dumps(keys), "checkpoint": saved.name}))
-        for entry in entries:
-            for start in range(0, entry.nbytes, buffer.size):
-                piece = buffer[: entry.nbytes - start]
-                saved.read_variable(entry.position, start, piece)
-                file.write(piece.data)
+        for content in ordered.values():
+            file.writelines(chunk.data for chunk in content.chunks)
     tensors.check(path)
+
+
+def _bytes(saved: Saved, entry: Entry) -> Iterator[Buffer]:
+    buffer = allocate(min(TRANSFER_BYTES, entry.nbytes))
+    for start in range(0, entry.nbytes, TRANSFER_BYTES):
+        saved.read_variable(entry.position, start, piece := buffer[: entry.nbytes - start])
+        yield piece

@@ -83,8 +83,8 @@ def test_a_damaged_checkpoint_is_not_one_of_the_two(folder):
 def test_a_later_format_is_refused_and_never_removed(folder):
     save(folder)
     (folder.path / "checkpoint-00000002").mkdir()
-    (folder.path / "checkpoint-00000002" / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(HetepsError, match="checkpoint-00000002 has format 2"):
+    (folder.path / "checkpoint-00000002" / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(HetepsError, match="checkpoint-00000002 has format 3"):
         folder.latest()
     for _ in range(3):
         save(folder)

@@ -24,6 +24,7 @@ OWNERS = {
         "_iterations _distribution_strategy _use_weight_decay _distributed_tf_update_step",
     ),
     "ModelCheckpoint": (lambda: keras.callbacks.ModelCheckpoint, "_save_model _set_monitor_op _is_improvement"),
+    "Operation": (lambda: tf.Operation, "_update_input"),
     "tensor": (lambda: tf.ones(1), "_numpy"),
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
     "slicing": (lambda: private.array_slicing, "convert_to_sliceable train_validation_split"),

@@ -7,11 +7,13 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 
 from heteps.testing import Fault, SimulatedCluster
 from tests.simulated.jobs import count
+from tests.simulated.tables import counting_rows
 
 EXAMPLES, EPOCHS, SECONDS, SILENCE = 480, 3, 24, 3
 GUARDS = ("none", "copies", "checkpoints", "copies", "both", "resume")
@@ -131,8 +133,11 @@ class Schedule:
 def judge(seed):
     """Returns how often each kind of fault has fired."""
     schedule = Schedule(seed)
-    result = schedule.run()
+    with counting_rows() if seed // len(GUARDS) % 3 == 2 else nullcontext() as table:
+        result = schedule.run()
     counts, report = result.weights["counts"], result.report
+    if table:
+        counts = np.concatenate([counts, table.counts.T])
     assert report["state"] == "finished"
     assert all(set(epoch["examples_by_shard"]) == {EXAMPLES} for epoch in report["epochs"])
     assert len(report["epochs"]) == EPOCHS

@@ -6,7 +6,7 @@ import pytest
 from heteps import optimizers
 from heteps.cluster import Cluster
 from heteps.coordinator.membership import Membership
-from heteps.coordinator.plan import draw_up
+from heteps.coordinator.plan import Rows, draw_up
 from heteps.coordinator.policy import Policy
 from heteps.deadlines import Deadlines
 from heteps.errors import HetepsError
@@ -29,7 +29,7 @@ def plan_for(*servers):
     for index, (host, size) in enumerate(servers):
         offer = {"host": host, "memory": int(size * MIB), "bandwidth": None, "share": None}
         members.admit(f"server-{index}", {"role": "server", "token": str(index), **offer}, 0.0)
-    return draw_up(1, 0, TERMS, members, Policy(cluster, Deadlines(10), copies=2))
+    return draw_up(1, 0, TERMS, members, Policy(cluster, Deadlines(10), copies=2), Rows())
 
 
 def test_a_copy_is_on_another_machine_where_there_is_one():

@@ -67,7 +67,8 @@ def fit(
         own: dict[str, Any] = {}
 
         def find() -> dict[str, Any]:
-            own.update(validate() if validating and not own else {})
+            with connection.paused():
+                own.update(validate() if validating and not own else {})
             return found | own
 
         shared = logs.for_callbacks(connection.run(connection.protocol.share_logs(find)))
@@ -104,6 +105,7 @@ def fit(
         "first_epoch": numbers.start,
     }
     training = Training(strategy, connection, model, feed, same)
+    support.check_tables(model, given, hint=strategy.rank == 0)
     hooks = Callbacks(given, model, lambda: strategy.is_chief, beat, verbose=verbose, epochs=epochs, steps=feed.steps)
     model.stop_training, epoch_logs = False, None
     with ExitStack() as stack:

@@ -54,12 +54,12 @@ class Loop:
     def step(self, function: Callable[[], Any]) -> Any:
         """Run what was given to `strategy.run`."""
         if tf.executing_eagerly() or private.in_xla():
-            self.steps += 1
+            self._begin_step()
             return function()
         before, trains = self._updates, False
 
         def prepare() -> None:
-            self.steps += 1
+            self._begin_step()
             if trains:  # known by the time that the graph runs
                 with self.lock:
                     self._declare()
@@ -117,6 +117,11 @@ class Loop:
             self._gather()
             return opening
 
+    def _begin_step(self) -> None:
+        self.steps += 1
+        if self._replica and all(accumulation(group.optimizer) == 1 for group in self._declared):
+            self._replica.tables.restart_norms()
+
     def _group_of(self, update: private.Update) -> _Group:
         optimizer, wanted = update.optimizer, {id(variable) for _, variable in update.pairs}
         known = next((group for group in self._groups if group.optimizer is optimizer), None)
@@ -137,7 +142,7 @@ class Loop:
     def _declare(self, anew: bool = False) -> bool:
         """Declare the scope's variables, if that is due. Returns whether this worker's were not the chief's."""
         if self._replica and self._replica.current:
-            if self._declared is self._groups and not anew:
+            if self._declared is self._groups and not anew and not self._replica.tables.replaced:
                 return False
             self._gather()
         created = self.scope.census()
@@ -196,13 +201,12 @@ class Loop:
             examples = 0 if number else self.examples  # counted once, however many optimizers a step has
             update = Update(float(rate), examples, 1, number, deltas=False, ahead=False, corrections=corrections)
             try:
-                for index, gradient in zip(positions, arrays, strict=False):
-                    self._protocol.stage(index, np.asarray(gradient))
+                rows = self._replica.tables.stage(list(zip(positions, map(np.asarray, arrays), strict=False)))
             except NotFinite as refusal:  # the script has moved on from its batch, so that step is skipped
                 self._protocol.forgive(refusal, number)
                 self._replica.mirror.load(self._replica.mirror.untrained)
             else:
-                self._run(self._protocol.push(update))
+                self._run(self._protocol.push(update._replace(rows=rows)))
             self._pushed = True
             return [np.int64(self._iterations(number)), *(buffers.weights[index].copy() for index in positions)]
 

@@ -271,6 +271,16 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and bool(control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph()))
 
 
+def in_own_scope() -> bool:
+    """Whether the current strategy is one of heteps."""
+    return isinstance(tf.distribute.get_strategy().extended, Extended)
+
+
+def rewire(operation: Any, source: Any) -> None:
+    """Give an operation of a graph that is being built another first input."""
+    operation._update_input(0, source)
+
+
 def flat_caller(function: Any) -> Callable[[list[Any]], Any]:
     """A concrete function as one eager operation. Its Python wrapper costs a quarter of a small model's step."""
     eager, captured, outputs = context.context(), function.captured_inputs, len(function.outputs)

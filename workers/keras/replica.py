@@ -11,6 +11,7 @@ from heteps.message import Header
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
 from heteps.workers.keras.mirror import Mirror
+from heteps.workers.keras.tables.declared import Declared
 from heteps.workers.keras.variables import Shared, rule_of
 
 _SEED_STRIDE = 1_000_003
@@ -24,6 +25,7 @@ class Replica:
     ) -> None:
         self._connection, self._protocol, self._run = connection, connection.protocol, connection.run
         self._optimizers = optimizers
+        self.tables = tables = Declared(connection, shared, optimizers)
         self.buffers = connection.allocate([each.described for each in shared])
         self.mirror = Mirror(shared, self.buffers)
         self.mirror.capture()
@@ -39,10 +41,15 @@ class Replica:
 
         raw = [int(private.raw_iterations(optimizer)) for optimizer in optimizers]
         updates = [count // accumulation(optimizer) for count, optimizer in zip(raw, optimizers, strict=True)]
-        offer = {"iterations": updates or [0], "raw": raw}
-        opening = self._run(self._protocol.declare(self.buffers, reference, same, offer, self._stage_slots))
+        offer = {"iterations": updates or [0], "raw": raw} | tables.offer
+        opening = self._run(
+            self._protocol.declare(
+                self.buffers, reference, same | tables.terms, offer, self._stage_slots, tables.first_rows
+            )
+        )
         self.iterations: list[int] = opening["offer"]["raw"]  # as declared
-        self.differed = self.mirror.first_changed() is not None  # this worker did not have the chief's weights
+        # Whether this worker did not have the chief's weights.
+        self.differed = tables.adopt(opening["offer"]) or self.mirror.first_changed() is not None
         self.mirror.load()
         self.set_iterations(self.iterations)
         self._fetched = self._checksum()

@@ -6,12 +6,15 @@ import keras
 
 from heteps.errors import HetepsError
 from heteps.layout import Variable
+from heteps.tables.spec import Table
 from heteps.workers.keras import private
+from heteps.workers.keras.tables import layer  # noqa: F401 (Keras must know it to load it)
+from heteps.workers.keras.tables.declared import described
 from heteps.workers.keras.variables import of_model
 
 
-def variables_in(path: Path) -> tuple[list[Variable], bool]:
-    """The variables, and whether the file names an optimizer. If it does not, they are counted with Adam."""
+def variables_in(path: Path) -> tuple[list[Variable], list[Table], bool]:
+    """Variables, tables, and whether the file names an optimizer. If it does not, they are counted with Adam."""
     try:
         model = keras.saving.load_model(path)
     except Exception as error:  # Keras raises many kinds, by what is wrong with the file
@@ -24,4 +27,5 @@ def variables_in(path: Path) -> tuple[list[Variable], bool]:
         optimizer.build(model.trainable_weights)
     trainable = {id(weight) for weight in model.trainable_weights}
     trained = {index for index, weight in enumerate(model.weights) if id(weight) in trainable}
-    return [each.described for each in of_model(model, optimizer, trained)], own is not None
+    shared = of_model(model, optimizer, trained)
+    return [each.described for each in shared], described(shared, [optimizer], 0, path), own is not None

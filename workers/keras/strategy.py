@@ -18,6 +18,8 @@ from heteps.workers.keras.fit import fit
 from heteps.workers.keras.gpus import keep_to_own
 from heteps.workers.keras.loop import Loop
 from heteps.workers.keras.sources import Files
+from heteps.workers.keras.tables import plain
+from heteps.workers.keras.tables.lookups import own_errors
 
 
 class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
@@ -39,7 +41,15 @@ class KerasStrategy(Position, tf.distribute.Strategy):  # type: ignore[misc]
                 "Build it under `with strategy.scope():`."
             )
         self._datasets.close_epoch()
-        return fit(self, self._connection, self._mode, model, *args, **kwargs)
+        with own_errors():
+            return fit(self, self._connection, self._mode, model, *args, **kwargs)
+
+    def to_keras(self, model: Any) -> Any:
+        """The model with each `heteps.Embedding` as stock layers: it loads without heteps, and predicts the same.
+
+        It has a copy of the tables, shares its other layers with `model`, and is not compiled.
+        """
+        return plain.to_keras(model)
 
     def barrier(self) -> None:
         """For a custom loop: wait for every worker. All then have the same weights and optimizer state."""
@@ -74,7 +84,7 @@ def _refuse(options: Any) -> None:
 
 
 def _route_keras(workers: int) -> None:
-    """Wrap three methods of `keras.Model`. A model that has no heteps strategy is not affected.
+    """Wrap four methods of `keras.Model`. A model that has no heteps strategy is not affected.
 
     The stock `fit` cannot be used: it caps every epoch at the length of the first, drops a batch when it
     starts, and knows no chief. The stock `evaluate` and `predict` stay, and run on this worker alone.
@@ -95,17 +105,19 @@ def _route_keras(workers: int) -> None:
                         "trains a copy of its own. Build or load it under `with strategy.scope():`.",
                         stacklevel=2,
                     )
-            if not isinstance(strategy, KerasStrategy):
+            if name == "export" and plain.tables_in(model):
+                raise Unsupported("`export` of a model with a heteps.Embedding", "Export `strategy.to_keras(model)`.")
+            if name == "export" or not isinstance(strategy, KerasStrategy):
                 return stock(model, *args, **kwargs)
             if name == "fit":
                 return strategy.fit(model, *args, **kwargs)
             args = (*map(undistributed, args[:1]), *args[1:])
             kwargs |= {"x": undistributed(kwargs["x"])} if "x" in kwargs else {}
-            with strategy.extended.taking_updates(None):
+            with strategy.extended.taking_updates(None), own_errors():
                 return stock(model, *args, **kwargs)
 
         vars(routed)["heteps_stock"] = stock
         setattr(keras.Model, name, routed)
 
-    for name in ("fit", "evaluate", "predict"):
+    for name in ("fit", "evaluate", "predict", "export"):
         route(name)

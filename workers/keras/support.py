@@ -1,5 +1,6 @@
 """The Keras settings that heteps cannot honour, refused by name before the first step."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,12 @@ import keras
 import numpy as np
 
 from heteps.errors import HetepsError, Unsupported
+from heteps.units import show_bytes
 from heteps.workers.keras import private
+from heteps.workers.keras.tables.plain import tables_in
 from heteps.workers.keras.variables import rule_of
+
+_LARGE_TABLE_BYTES = 16 << 20
 
 
 def check_compiled(model: Any, mode: str) -> None:
@@ -66,6 +71,24 @@ def check_callbacks(callbacks: Sequence[Any]) -> None:
                 raise Unsupported(
                     f"{type(callback).__name__} with {setting}={getattr(callback, setting)!r}",
                     f'Use {setting}="epoch".',
+                )
+
+
+def check_tables(model: Any, callbacks: Sequence[Any], *, hint: bool) -> None:
+    restores = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
+    if restores and any(table.trainable for table in tables_in(model)):
+        raise Unsupported(
+            "restore_best_weights with a heteps.Embedding, whose rows it would leave as they are",
+            "Use ModelCheckpoint(save_best_only=True), and load that file after `fit`.",
+        )
+    for layer in private.layers(model) if hint else ():
+        if type(layer) is keras.layers.Embedding and layer.trainable and not layer.lora_enabled:
+            size = 4 * layer.input_dim * layer.output_dim
+            if size >= _LARGE_TABLE_BYTES:
+                warnings.warn(
+                    f"heteps: every step sends and fetches all {show_bytes(size)} of the table '{layer.name}'. "
+                    "With heteps.Embedding in place of keras.layers.Embedding it moves only the rows that it uses.",
+                    stacklevel=1,
                 )
 
 

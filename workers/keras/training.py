@@ -36,7 +36,8 @@ class Training:
                 layer.finalize_state()
             self._step = Step(strategy, model, feed.source) if self.replica.differed else step
         self._optimizer = model.optimizer
-        self._mirror, self._buffers = self.replica.mirror, self.replica.buffers
+        self._mirror, self._buffers, self._tables = self.replica.mirror, self.replica.buffers, self.replica.tables
+        self._tables.restart_norms()
         (self._iterations,) = self.replica.iterations  # at the start of the epoch
         self._accumulation = accumulation(step.optimizer)
         self._phase = self._iterations % self._accumulation  # each worker accumulates its own batches
@@ -47,6 +48,7 @@ class Training:
 
     def synchronize(self) -> None:
         """Spread what callbacks have done: the chief's weights and rate, and anyone's `stop_training`."""
+        self._check_tables()
         self._model.stop_training = self.replica.synchronize(stop=bool(self._model.stop_training))
         rate = self._step.optimizer.learning_rate
         settable = isinstance(rate, keras.Variable)
@@ -152,10 +154,16 @@ class Training:
             staged += zip(self._step.trained, outcome.gradients, strict=True)
             update = update._replace(rate=outcome.rate, weight=self._accumulated, corrections=corrections)
             self._accumulated = 0
-        for index, values in staged:
-            self._protocol.stage(index, values)
+        elif not outcome.counts:  # an overflow
+            self._tables.restart_norms()
+        if rows := self._tables.stage(staged):
+            update = update._replace(rows=rows)
         self._run(self._protocol.push(update, batch))
         self._metrics = outcome.metrics
+
+    def _check_tables(self) -> None:
+        if name := self._tables.replaced:
+            raise Unsupported(f"a callback that sets the weights of the table '{name}'", "Set them between two fits.")
 
     def _hooks(self, callbacks: Callbacks, hook: str, number: int, values: dict[str, Any]) -> None:
         if callbacks.listening[hook]:
@@ -174,6 +182,7 @@ class Training:
         self._mirror.refresh()
         self._mirror.constrain()
         yield
+        self._check_tables()
         if path := self._mirror.first_changed():
             raise Unsupported(f"a callback that changes {path} in {where}", "Change weights between epochs.")
         if ahead is not None:

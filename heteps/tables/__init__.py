@@ -1,0 +1,1 @@
+"""What workers, servers and the coordinator share about embedding tables."""

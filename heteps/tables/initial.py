@@ -1,0 +1,46 @@
+"""The value of a row that nothing has trained. Checkpoints leave such rows out, so this must never change."""
+
+import functools
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from heteps.optimizers.kernels import Floats, kernel
+from heteps.tables.keys import GOLDEN, Keys, mix
+
+QUANTILE_BITS = 12
+_TRUNCATION = 2.0  # in standard deviations, as in Keras
+
+
+class Initial(NamedTuple):
+    """Each element is one of 4,096 quantiles of a distribution, chosen by a hash of seed, key and column."""
+
+    kind: str  # uniform, normal or truncated
+    centre: float
+    scale: float  # half the range of a uniform one, else the standard deviation before truncation
+    seed: int
+
+    def rows(self, keys: Keys, width: int) -> Floats:
+        values = np.empty((keys.size, width), np.float32)
+        _draw(keys, np.uint64(self.seed), quantiles(self.kind, self.centre, self.scale), values)
+        return values
+
+
+@functools.cache
+def quantiles(kind: str, centre: float, scale: float) -> Floats:
+    count, normal = 1 << QUANTILE_BITS, NormalDist()
+    points = (2 * np.arange(count) + 1) / count - 1
+    if kind != "uniform":
+        reach = {"normal": 0.5, "truncated": normal.cdf(_TRUNCATION) - 0.5}[kind]
+        points = np.array([normal.inv_cdf(0.5 + reach * point) for point in points])
+    return (centre + scale * points).astype(np.float32)
+
+
+@kernel
+def _draw(keys: Keys, seed: np.uint64, choices: Floats, values: Floats) -> None:
+    for n in range(keys.size):
+        state = mix(np.uint64(keys[n]) + seed * GOLDEN)
+        for i in range(values.shape[1]):
+            state += GOLDEN
+            values[n, i] = choices[mix(state) >> np.uint64(64 - QUANTILE_BITS)]

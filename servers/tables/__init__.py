@@ -1,0 +1,1 @@
+"""A shard's rows of the embedding tables."""

@@ -1,0 +1,67 @@
+"""Kernels that find rows by key, and move them. An index is open-addressed, and holds a row's place plus one."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps.optimizers.kernels import Floats, kernel
+from heteps.tables.keys import Keys, Places, mix
+
+Index = NDArray[np.uint32]
+MISSING = -1
+
+
+@kernel
+def _home(key: np.int64, size: int) -> np.int64:
+    """From the hash's low half: a shard's keys are alike in its highest bits."""
+    return np.int64(((mix(np.uint64(key)) & np.uint64(0xFFFFFFFF)) * np.uint64(size)) >> np.uint64(32))
+
+
+@kernel
+def find(index: Index, held: Keys, keys: Keys) -> Places:
+    """The first loop has no branch, so the processor waits for many of its reads at once."""
+    places = np.empty(keys.size, np.int64)
+    for n in range(keys.size):
+        places[n] = np.int64(index[_home(keys[n], index.size)]) - 1
+    for n in range(keys.size):
+        if places[n] != MISSING and held[places[n]] != keys[n]:
+            at = _home(keys[n], index.size)
+            while index[at] and held[index[at] - 1] != keys[n]:
+                at = at + 1 if at + 1 < index.size else np.int64(0)
+            places[n] = np.int64(index[at]) - 1
+    return places
+
+
+@kernel
+def enter(index: Index, held: Keys, start: int, stop: int) -> None:
+    """Rows that the index does not have yet."""
+    for place in range(start, stop):
+        at = _home(held[place], index.size)
+        while index[at]:
+            at = at + 1 if at + 1 < index.size else np.int64(0)
+        index[at] = place + 1
+
+
+@kernel
+def read_weights(values: Floats, places: Places, into: Floats) -> None:
+    for n in range(places.size):
+        if places[n] != MISSING:
+            row, target = values[places[n], 0], into[n]
+            for i in range(target.size):
+                target[i] = row[i]
+
+
+@kernel
+def move(values: Floats, sources: Places, targets: Places) -> None:
+    for n in range(sources.size):
+        source, target = values[sources[n]], values[targets[n]]
+        for i in range(target.size):
+            target[i] = source[i]
+
+
+@kernel
+def respace(flat: Floats, count: int, width: int, old: int, new: int) -> None:
+    """Move each row's weights, in place, from every `old` elements to every `new`."""
+    for n in range(count):
+        row = count - 1 - n if new > old else n
+        for i in range(width):
+            flat[row * new + i] = flat[row * old + i]

@@ -1,0 +1,119 @@
+"""Rows by key, in three arrays with no gaps that grow in place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heteps import machine
+from heteps.errors import Full
+from heteps.optimizers.kernels import Floats
+from heteps.servers.tables import index
+from heteps.tables.keys import Keys, Places, unique
+from heteps.tables.pieces import Piece
+from heteps.units import show_bytes
+
+_MOST_ROWS = (1 << 31) - 1
+_SLACK = 32  # an array is at most one such part longer than it need be
+_WATCHED_BYTES = 1 << 20  # a table that is larger asks the machine before it grows
+_MARGIN_BYTES = 128 << 20  # that it leaves to the rest of the process
+
+
+class Rows:
+    """The arrays are resized in place, so no view of one may outlive a call.
+
+    `before_writing` is told which rows are about to change.
+    """
+
+    def __init__(self, depth: int, width: int) -> None:
+        self.depth, self.width, self.count = depth, width, 0
+        self.mixed = False  # a shard that is being built shares them, and has added its own
+        self.before_writing: Callable[[Places], None] = lambda at: None
+        self._keys, self._stamps = np.zeros(0, np.int64), np.zeros(0, np.int32)
+        self._flat = np.zeros(0, np.float32)
+        self._index = np.zeros(2, np.uint32)
+
+    @property
+    def columns(self) -> Piece:
+        values = self._flat[: self.count * self.depth * self.width].reshape(self.count, self.depth, self.width)
+        return Piece(self._keys[: self.count], self._stamps[: self.count], values)
+
+    def take(self, column: int, at: Places) -> NDArray[Any]:
+        taken: NDArray[Any] = self.columns[column][at]
+        return taken
+
+    def find(self, keys: Keys) -> Places:
+        return index.find(self._index, self._keys, keys)
+
+    def reserve(self, more: int) -> None:
+        """Raises Full, and changes nothing, if the machine has no memory for so many more rows."""
+        needed = self.count + more
+        if needed > _MOST_ROWS:
+            raise Full(f"A table may have {_MOST_ROWS:,} rows on one server.")
+        if needed > self._keys.size:
+            self._resize(needed + needed // _SLACK, self.depth)
+        if 4 * needed > 3 * self._index.size:
+            self._reindex(needed)
+
+    def add(self, keys: Keys, places: Places) -> Places:
+        """Complete what `find` has given, with new rows for the missing keys. Returns those, to be filled."""
+        missing = np.flatnonzero(places == index.MISSING)
+        fresh, among = unique(keys[missing])
+        self.reserve(fresh.size)
+        start, self.count = self.count, self.count + fresh.size
+        self._keys[start : self.count], places[missing] = fresh, start + among
+        index.enter(self._index, self._keys, start, self.count)
+        return np.arange(start, self.count)
+
+    def put(self, piece: Piece) -> None:
+        places = self.find(piece.keys)
+        self.before_writing(places[places != index.MISSING])
+        self.add(piece.keys, places)
+        for column, values in zip(self.columns[1:], piece[1:], strict=True):
+            column[places] = values
+
+    def remove(self, doomed: NDArray[np.bool_]) -> None:
+        """The last rows fill the gaps."""
+        left = self.count - int(np.count_nonzero(doomed))
+        if left == self.count:
+            return
+        gaps, last = np.flatnonzero(doomed[:left]), left + np.flatnonzero(~doomed[left:])
+        self.before_writing(np.concatenate([gaps, np.arange(left, self.count)]))
+        self._keys[gaps], self._stamps[gaps] = self._keys[last], self._stamps[last]
+        index.move(self.columns.values.reshape(self.count, -1), last, gaps)
+        self.count = left
+        if 8 * left < 7 * self._keys.size:
+            self._resize(left, self.depth)
+        self._reindex(left)
+
+    def restate(self, slots: Sequence[float]) -> None:
+        """Keep the weights, and give every row these values as its state."""
+        old, new = self.depth, 1 + len(slots)
+        self._resize(self.count, max(old, new))
+        index.respace(self._flat, self.count, self.width, old * self.width, new * self.width)
+        self._resize(self.count, new)
+        self.depth = new
+        self.columns.values[:, 1:] = np.array(slots, np.float32)[:, None]
+
+    def _resize(self, capacity: int, depth: int) -> None:
+        elements = capacity * depth * self.width
+        if 4 * elements > _WATCHED_BYTES:
+            check_machine(4 * (elements - self._flat.size) + 20 * (capacity - self._keys.size))
+        self._flat.resize(elements, refcheck=False)
+        self._stamps.resize(capacity, refcheck=False)
+        self._keys.resize(capacity, refcheck=False)
+
+    def _reindex(self, rows: int) -> None:
+        self._index = np.zeros(2 * rows + 2, np.uint32)  # untouched, and so free, until the old one has gone
+        index.enter(self._index, self._keys, 0, self.count)
+
+
+def check_machine(more: int) -> None:
+    """Other processes may have taken memory that this server was promised."""
+    if more > 0 and more > (spare := machine.spare_memory()) - _MARGIN_BYTES:
+        raise Full(f"Its machine, or its container, has only {show_bytes(spare)} of memory left.")
+
+
+def weights_of(rows: Rows, places: Places, into: Floats) -> None:
+    index.read_weights(rows.columns.values, places, into)

@@ -1,0 +1,1 @@
+"""`heteps.Embedding`: a layer whose table is on the servers."""

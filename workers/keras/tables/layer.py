@@ -1,0 +1,196 @@
+"""The layer."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from heteps.errors import HetepsError, Unsupported
+from heteps.optimizers.kernels import Floats
+from heteps.tables.initial import Initial
+from heteps.tables.spec import Table
+from heteps.workers.client import floats, whole
+from heteps.workers.keras import private
+from heteps.workers.keras.tables.gradients import ANCHOR_SIZE
+from heteps.workers.keras.tables.handle import Handle
+from heteps.workers.keras.tables.initializers import initial_of
+from heteps.workers.keras.tables.lookups import rows_of
+
+TEXT_KEYS = (1 << 63) - 1  # strings are hashed to so many keys, of which the empty one has 0
+
+
+@keras.saving.register_keras_serializable("heteps")
+class Embedding(keras.layers.Layer):  # type: ignore[misc]
+    """`keras.layers.Embedding` with its table on the servers: a step pulls and pushes only the rows that it uses.
+
+    With `input_dim=None` any int64 or string is a key, and a row appears when a key is first trained on.
+    `max_rows` evicts the rows that were trained longest ago. `max_age` evicts those that no push has touched for
+    that many reference batches. `strategy.to_keras(model)` gives a model of plain Keras layers.
+    """
+
+    built: bool
+
+    def __init__(
+        self,
+        input_dim: int | None = None,
+        output_dim: int | None = None,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        quantization_config: Any = None,
+        *,
+        max_rows: int | None = None,
+        max_age: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        whole_table = {"embeddings_constraint": embeddings_constraint, "quantization_config": quantization_config}
+        for setting, value in (whole_table | {"lora_rank": lora_rank, "lora_alpha": lora_alpha}).items():
+            if value is not None:
+                raise Unsupported(f"{setting} on heteps.Embedding", "Leave it out, or use keras.layers.Embedding.")
+        if kwargs.pop("input_length", None) is not None:
+            warnings.warn("input_length has no effect, here as in Keras. Leave it out.", stacklevel=2)
+        super().__init__(**kwargs)
+        self.output_dim = whole("output_dim", output_dim)
+        self.input_dim, self.max_rows, self.max_age = (
+            None if value is None else whole(name, value)
+            for name, value in {"input_dim": input_dim, "max_rows": max_rows, "max_age": max_age}.items()
+        )
+        if self.variable_dtype != "float32":
+            raise Unsupported(f"a {self.variable_dtype} table", "Use float32, or a mixed precision policy.")
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.mask_zero = self.supports_masking = bool(mask_zero)
+        self.autocast = self.supports_jit = False
+        self._initial = initial_of(self.embeddings_initializer, self.input_dim, self.output_dim)
+        if not (self._initial or self.input_dim):
+            raise Unsupported(
+                f"the initializer {type(self.embeddings_initializer).__name__} with input_dim=None",
+                "Use RandomUniform, RandomNormal, TruncatedNormal or a constant.",
+            )
+        self._in_scope = private.in_own_scope()
+        if weights is not None:
+            self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        anchor = self.add_weight(shape=(ANCHOR_SIZE,), initializer="zeros", name="embeddings", autocast=False)
+        initial = self._initial or Initial("uniform", 0.0, 0.0, 0)
+        table = Table("", self.name, self.output_dim, initial, self.input_dim, self.max_rows, self.max_age)
+        self._handle = Handle(table, anchor.value)
+        self.built = True
+        if not self._initial:
+            with tf.init_scope():
+                self.set_weights([self.embeddings_initializer((self.input_dim, self.output_dim), dtype="float32")])
+
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, tf.RaggedTensor):
+            return tf.ragged.map_flat_values(self.call, inputs)
+        ids = tf.reshape(self._keys(inputs), [-1])
+        rows = rows_of(self._handle, ids, self._check_training)
+        if self.embeddings_regularizer and self.trainable:
+            keys, places = tf.unique(ids)
+            self.add_loss(self.embeddings_regularizer(tf.math.unsorted_segment_mean(rows, places, tf.size(keys))))
+        rows = tf.reshape(rows, tf.concat([tf.shape(inputs), [self.output_dim]], 0))
+        rows.set_shape(inputs.shape.concatenate([self.output_dim]))
+        return tf.cast(rows, self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if not self.mask_zero:
+            return None
+        if isinstance(inputs, keras.KerasTensor):
+            return keras.KerasTensor(inputs.shape, "bool")
+        return tf.not_equal(inputs, tf.zeros((), inputs.dtype))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape, self.output_dim)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        self._check_type(tf.as_dtype(inputs.dtype))
+        ragged = getattr(inputs, "ragged", False)
+        return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype, ragged=ragged)
+
+    @property
+    def embeddings(self) -> Any:
+        """A copy of the whole table."""
+        if not self.built or not self.input_dim:
+            raise AttributeError("Only a built table with an input_dim has `embeddings`.")
+        if not tf.executing_eagerly():
+            raise Unsupported(f"using the whole table '{self.name}' in a step", "Use keras.layers.Embedding for it.")
+        return tf.constant(self._handle.matrix())
+
+    def get_weights(self) -> list[Floats]:
+        return [self._handle.matrix()] if self.built else []
+
+    def set_weights(self, weights: Any) -> None:
+        """Row i is that of id i."""
+        self.build()
+        matrix = floats(self.name, weights[0] if len(weights) == 1 else weights)
+        if matrix.ndim != 2 or matrix.shape != (self.input_dim or len(matrix), self.output_dim):
+            raise HetepsError(
+                f"The table '{self.name}' needs one array of shape ({self.input_dim or 'rows'}, {self.output_dim}), "
+                f"not {matrix.shape}."
+            )
+        self._handle.give(np.arange(len(matrix)), matrix)
+
+    def save_own_variables(self, store: Any) -> None:
+        if self.built:
+            store["keys"], store["rows"] = self._handle.rows()
+            store["seed"] = np.array([self._handle.table.initial.seed])
+
+    def load_own_variables(self, store: Any) -> None:
+        """It also takes what a stock layer has saved."""
+        names = set(store.keys())
+        if "keys" in names:
+            self.restore(np.asarray(store["keys"]), np.asarray(store["rows"]), int(store["seed"][0]))
+        elif names or self.built:
+            self.set_weights([store[name] for name in names])
+
+    def restore(self, keys: Any, weights: Floats, seed: int) -> None:
+        """For heteps itself: the rows that a table had, and the seed of the others."""
+        self.build()
+        if weights.shape != (keys.size, self.output_dim):
+            raise HetepsError(
+                f"The saved rows of '{self.name}' have {weights.shape[-1]} columns, not {self.output_dim}."
+            )
+        handle = self._handle
+        handle.check(keys)
+        handle.give(keys, weights)
+        handle.table = replace(handle.table, initial=handle.table.initial._replace(seed=seed))
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("input_dim", "output_dim", "mask_zero", "max_rows", "max_age")}
+        own["embeddings_initializer"] = keras.initializers.serialize(self.embeddings_initializer)
+        own["embeddings_regularizer"] = keras.regularizers.serialize(self.embeddings_regularizer)
+        return {**super().get_config(), **own}
+
+    def _keys(self, inputs: Any) -> Any:
+        self._check_type(inputs.dtype)
+        if inputs.dtype != tf.string:
+            return tf.cast(inputs, tf.int64)
+        # What keras.layers.Hashing does with a mask_value, so that plain layers can find the same rows.
+        hashed = 1 + tf.strings.to_hash_bucket_fast(inputs, TEXT_KEYS - 1)
+        return tf.where(tf.equal(inputs, ""), tf.zeros_like(hashed), hashed)
+
+    def _check_type(self, dtype: Any) -> None:
+        if dtype == tf.string and self.input_dim:
+            raise HetepsError(f"The table '{self.name}' was given strings. Make its input_dim None to allow them.")
+        if dtype.is_floating and not self.input_dim:
+            raise HetepsError(
+                f"The table '{self.name}' was given {dtype.name} keys, which would merge large ids. "
+                'Start the model with keras.Input(shape, dtype="int64"), or dtype="string".'
+            )
+
+    def _check_training(self) -> None:
+        if not (self._in_scope or self._handle.connection or private.in_own_scope()):
+            raise HetepsError(
+                f"The table '{self.name}' can be trained only by a heteps.Strategy. "
+                "Build or load the model under `with strategy.scope():`."
+            )

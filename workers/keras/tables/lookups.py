@@ -1,0 +1,110 @@
+"""A table's rows as operations of TensorFlow.
+
+Ids may be computed anywhere in a model, so rows are fetched from within the graph. Each new lookup takes over those
+before it, unless it depends on them: what is left is one operation, and so one request to each server.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from heteps.errors import HetepsError
+from heteps.workers.keras import private
+from heteps.workers.keras.tables.gradients import ANCHOR_SIZE
+from heteps.workers.keras.tables.handle import Handle, look_up
+
+_failures: list[BaseException] = []  # the last one inside a graph
+
+
+class _Use(NamedTuple):
+    handle: "weakref.ref[Handle]"  # TensorFlow keeps the functions of a graph for ever
+    inputs: list[Any]  # the ids, and the anchor: its assignment orders a lookup after a custom loop's update
+    outlet: Any  # the operation that the rest of the model reads the rows from
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """What a lookup raises inside a graph comes out as itself, and not as an error of TensorFlow."""
+    _failures.clear()
+    try:
+        yield
+    except tf.errors.OpError:
+        if _failures:
+            raise _failures.pop() from None
+        raise
+
+
+def rows_of(handle: Handle, ids: Any, check_training: Callable[[], None]) -> Any:
+    """`ids` is a vector of int64. The gradient of the result goes to the table."""
+    anchor, gradients = handle.anchor.read_value(), weakref.ref(handle.gradients)
+    if tf.executing_eagerly():
+        rows = tf.constant(look_up([(handle, private.view(ids))])[0])
+    else:
+        rows = tf.stop_gradient(_in_graph(handle, [tf.identity(ids), anchor]))
+
+    def record(*arrays: Any) -> list[Any]:
+        alive = gradients()
+        assert alive
+        return [alive.record(*arrays)]
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def anchored(anchor: Any, rows: Any) -> Any:
+        def backward(gradient: Any) -> Any:
+            check_training()
+            (marked,) = _python(record, [ids, tf.convert_to_tensor(gradient)], 1)
+            return tf.stop_gradient(tf.ensure_shape(marked, [ANCHOR_SIZE])), None
+
+        return tf.identity(rows), backward
+
+    return anchored(anchor, rows)
+
+
+def _in_graph(handle: Handle, inputs: list[Any]) -> Any:
+    if private.in_xla():
+        raise HetepsError(f"XLA cannot compile the lookups of the table '{handle.table.name}'. Leave out jit_compile.")
+    graph = tf.compat.v1.get_default_graph()
+    earlier: list[_Use] = getattr(graph, "heteps_lookups", [])
+    if earlier and _follows(graph, earlier, inputs):
+        earlier = []
+    handles = [*(use.handle for use in earlier), weakref.ref(handle)]
+
+    def fetch(*arrays: Any) -> list[Any]:
+        return look_up([(alive, ids) for each, ids in zip(handles, arrays[::2], strict=True) if (alive := each())])
+
+    *others, own = _python(fetch, [*(tensor for use in earlier for tensor in use.inputs), *inputs], len(handles))
+    for use, rows in zip(earlier, others, strict=True):
+        private.rewire(use.outlet, rows)  # the operation that it read before is now unused, and never runs
+    outlet = tf.identity(own)
+    graph.heteps_lookups = [*earlier, _Use(handles[-1], inputs, outlet.op)]
+    return tf.ensure_shape(outlet, [inputs[0].shape[0], handle.table.width])
+
+
+def _follows(graph: Any, earlier: Sequence[_Use], inputs: Sequence[Any]) -> bool:
+    """Whether `inputs` must wait for the earlier rows. `tf.function` keeps the order of operations on one resource."""
+    waiting: set[object] = {use.outlet for use in earlier}
+    operations = graph.get_operations()
+    for op in operations[operations.index(earlier[0].outlet) :]:
+        resources: set[object] = {tensor.name for tensor in op.inputs if tensor.dtype == tf.resource}
+        if op.op_def.is_stateful and not resources:
+            resources = {"all other state"}
+        if not waiting.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs, *resources]):
+            waiting |= {op, *resources}
+    return any(tensor.op in waiting for tensor in inputs)
+
+
+def _python(function: Callable[..., list[Any]], inputs: list[Any], outputs: int) -> list[Any]:
+    if tf.executing_eagerly():
+        return [tf.constant(array) for array in function(*map(private.view, inputs))]
+
+    def guarded(*arrays: Any) -> list[Any]:
+        try:
+            return function(*arrays)
+        except BaseException as error:
+            _failures[:] = [error]
+            raise
+
+    results: list[Any] = tf.nest.flatten(tf.numpy_function(guarded, inputs, [tf.float32] * outputs, stateful=False))
+    return results
