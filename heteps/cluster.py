@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -18,6 +18,7 @@ MAX_REPLICAS = 10_000
 MAX_VALUES = 200_000  # with every alias written out
 
 _UNSET = (None, "", "~", "null", "Null", "NULL")
+_NO_COLON = "!no-colon"  # tags the value that YAML supplies for the b of {a: 1, b}
 
 
 def _name(text: str) -> str:
@@ -174,7 +175,13 @@ class _Loader(yaml.BaseLoader):
                 )
         return value
 
+    def parse_flow_mapping_empty_value(self) -> yaml.ScalarEvent:
+        event: yaml.ScalarEvent = super().parse_flow_mapping_empty_value()  # type: ignore[no-untyped-call]
+        event.tag = _NO_COLON
+        return event
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _check_commas(node)
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value in seen:
@@ -189,6 +196,18 @@ class _Loader(yaml.BaseLoader):
                 raise yaml.MarkedYAMLError(problem="'<<' needs a mapping", problem_mark=node.start_mark)
             mapping = parent | mapping
         return mapping
+
+
+def _check_commas(node: yaml.MappingNode) -> None:
+    """To YAML, {CUDA_VISIBLE_DEVICES: 0,1} sets that variable to 0, and another one, called 1, to nothing."""
+    for (_, before), (key, value) in pairwise(node.value):
+        texts = isinstance(before, yaml.ScalarNode) and isinstance(key, yaml.ScalarNode)
+        if value.tag == _NO_COLON and texts and before.value and ":" not in key.value:
+            raise yaml.MarkedYAMLError(
+                problem=f"{key.value[:60]!r} has no value, since a comma ends an entry between braces. "
+                'Quote text that has a comma, as in "0,1", and write numbers like 1000 or 1.5',
+                problem_mark=key.start_mark,
+            )
 
 
 def load(path: Path) -> Cluster:
@@ -219,6 +238,8 @@ def parse(content: object, source: str) -> Cluster:
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
     if "'\\t'" in str(error.problem):
         return "found a tab. Use spaces"
+    if "'`'" in str(error.problem) and b"```" in content:
+        return "found the fence of a Markdown code block. Remove the lines that start with ```"
     problem = ", ".join(part for part in (error.context, error.problem) if part)
     if "\N{NO-BREAK SPACE}".encode() in content:
         return f"{problem}. The file has no-break spaces, as text pasted from a web page does. Use plain spaces"

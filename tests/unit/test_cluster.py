@@ -85,6 +85,11 @@ def test_an_empty_value_is_the_same_as_none(read, nothing):
     assert read(text) == Cluster.of()
 
 
+def test_between_braces_a_value_may_be_empty_or_quote_its_commas(read):
+    cluster = read('servers: {a, b}\nworkers: {w: {replicas: 2, cpu: , env: {A: "0,1", B: }}}')
+    assert (list(cluster.servers), cluster.workers["w"].env) == (["a", "b"], {"A": "0,1", "B": ""})
+
+
 def test_merged_keys_yield_to_own_keys_and_earlier_merges(read):
     text = "servers:\n  a: &a {cpu: 1, memory: 1Gi}\n  b: &b {cpu: 2, replicas: 2}\n  c: {<<: [*a, *b], memory: 2Gi}"
     group = read(text).servers["c"]
@@ -96,6 +101,10 @@ MISTAKES = [
     (LAB.replace("workers:", "Worker:"), "Did you mean 'workers'?"),
     ("servers: {s: {memroy: ~}}", "Did you mean 'memory'?"),
     ("servers: {s: {cpu:4}}", "space after the colon"),
+    ("servers: {s: {replicas: 2, cpu:4}}", "Put a space after the colon"),
+    (LAB.replace("batch_size: 40", "env: { CUDA_VISIBLE_DEVICES: 0,1 }"), "line 7: '1' has no value"),
+    (LAB.replace("cpu: 14", "cpu: 1,5"), "line 3: '5' has no value"),
+    (f"```yaml\n{LAB}```\n", "line 1: found the fence of a Markdown code block"),
     (LAB.replace("32Gi", "512m"), "servers.cpu-node.memory: '512m' is ambiguous"),
     (LAB.replace("old:", "new:"), "line 7: duplicate 'new'"),
     (LAB.replace("old:", "cpu-node:"), "duplicate group 'cpu-node'"),
