@@ -42,7 +42,7 @@ def main() -> None:
             cases = "".join(f'{host}) exec {shlex.join(inside)} sh -c "$*";; ' for host, inside in on.items())
             (agent := home / "on-host").write_text(f"#!/bin/sh\nhost=$1; shift\ncase $host in {cases}esac\n")
             agent.chmod(0o700)
-            across = f"{MPIRUN} --mca plm_rsh_agent {agent} -H a:1,b:2,c:2 -np 5"
+            across = f"{MPIRUN} --mca plm_rsh_agent {agent} -H a:1,b:1,c:3 -np 5"
             told = "export HETEPS_ADDRESS=a:7070 HETEPS_TOKEN=$(openssl rand -hex 32); "
             told += f"XDG_STATE_HOME=/dev/null {across} -x XDG_STATE_HOME -x HETEPS_ADDRESS -x HETEPS_TOKEN"
             for title, line in {"three hosts that share a home": across, "three hosts, with an address": told}.items():
@@ -51,7 +51,7 @@ def main() -> None:
                 trial.wait()
                 report = trial.lab()
                 hosts = [each["host"] for each in report["servers"] + report["workers"]]
-                trial.require(hosts == list("abbcc"), f"the members ran on {hosts}")
+                trial.require(hosts == list("abccc"), f"the members ran on {hosts}")
                 trial.passed()
 
 
