@@ -76,7 +76,8 @@ class Feed:
 
     @contextmanager
     def epoch(self, terms: Header) -> Iterator[Pass]:
-        source = self.source
+        source, meter = self.source, self._connection.protocol.session.meter
+        meter.enter(INPUT)  # rewinding a dataset can take seconds
         source.on_epoch("on_epoch_begin")
         limits = [self._steps and self._steps * source.reference, source.length and source.length - self._offset]
         size = min((limit for limit in limits if limit), default=None)
@@ -87,6 +88,7 @@ class Feed:
             self._compare_orders = False
             warn_of_orders(self._connection)
         if not self._offset:
+            meter.enter(INPUT)
             source.restart(current.seed)
         yield current
         assert current.settled
