@@ -39,10 +39,10 @@ with strategy.scope():
     # With no input_dim, the ids need no renumbering.
     tastes = [heteps.Embedding(None, 32, name=f"{name}_taste")(ids[name]) for name in ids]
     biases = [heteps.Embedding(None, 1, "zeros", name=f"{name}_bias")(ids[name]) for name in ids]
-    match = keras.layers.Dot(1)([keras.layers.ActivityRegularization(l2=0.1 / 256)(taste) for taste in tastes])
+    match = keras.layers.Dot(1)([keras.layers.ActivityRegularization(l2=0.1)(taste) for taste in tastes])
     model = keras.Model(ids, keras.layers.Add()([match, *biases]) + float(train["stars"].mean()))
     model.compile(keras.optimizers.Adagrad(0.1, initial_accumulator_value=1e-5), "mse")
-model.fit(inputs(train), train["stars"], batch_size=256, epochs=12)
+model.fit(inputs(train), train["stars"], batch_size=256, epochs=8)
 
 if strategy.is_chief:
     plain = strategy.to_keras(model)

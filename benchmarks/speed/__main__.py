@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.speed import forks, isolation, links, results, server, unequal
+from benchmarks.speed import forks, isolation, links, results, server, tables, unequal
 from benchmarks.speed.errors import BenchmarkError
 from benchmarks.speed.workloads import WORKLOADS
 
-_PARTS = ("links", "cards", "workers", "compression", "server")
+_PARTS = ("links", "cards", "workers", "compression", "server", "tables")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -40,6 +40,7 @@ def main(
         "workers": unequal.workers,
         "compression": unequal.compression,
         "server": server.measure,
+        "tables": tables.measure,
     }
     if (work or side) and "links" not in chosen:
         raise typer.BadParameter("--work and --side are for the part links.")

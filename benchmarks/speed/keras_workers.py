@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.synchronize import Barrier
 from typing import Any, cast
 
@@ -23,15 +23,34 @@ _MOST_EPOCHS = 10_000
 
 def train(work: Workload, seconds: float, paces: Mapping[str, float]) -> Timing | None:
     """A warm-up epoch, then whole epochs until `seconds` have passed. `paces` are examples a second, by group."""
-    features, labels = build_data(work)
     strategy = heteps.Strategy()
     with strategy.scope():
         model = build_model(work, keras, cast(Any, heteps.Embedding) if work.table else None)
         if paces:
             model = _paced(model, paces[os.environ["HETEPS_NAME"].rpartition("-")[0]])
         _compile(model, work)
+    return _timed(strategy, model, work, seconds)
 
-    # The clock runs from one epoch's end to another's, so the pauses between epochs count too.
+
+def train_full_table(work: Workload, seconds: float, servers: Sequence[int]) -> tuple[Timing | None, list[int]]:
+    """Train on every id once, so that all rows exist, and then as `train` does, if `seconds` is not 0.
+
+    Also returns the peak memory of this worker and of `servers`.
+    """
+    assert work.table
+    strategy = heteps.Strategy()
+    with strategy.scope():
+        model = build_model(work, keras, cast(Any, heteps.Embedding))
+        _compile(model, work)
+    ids = np.arange(work.table[0], dtype=np.int32).reshape(-1, work.widths[0])
+    model.fit(ids, ids[:, 0] % work.widths[-1], batch_size=work.batch_size, verbose=0)
+    timed = _timed(strategy, model, work, seconds) if seconds else None
+    return timed, [processes.peak_memory(pid) for pid in (os.getpid(), *servers)]
+
+
+def _timed(strategy: Any, model: Any, work: Workload, seconds: float) -> Timing | None:
+    """The clock runs from one epoch's end to another's, so the pauses between epochs count too."""
+    features, labels = build_data(work)
     ends: list[float] = []
 
     def on_epoch_end(epoch: int, logs: Any) -> None:

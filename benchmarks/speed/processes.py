@@ -99,6 +99,11 @@ def limit(seconds: float) -> float:
     return _STARTUP_SECONDS + 4 * seconds
 
 
+def peak_memory(pid: int) -> int:
+    """The most bytes that the process has had resident."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def failure(name: str, what: str, log: Path) -> BenchmarkError:
     tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
     return BenchmarkError(f"{name} {what}. Its last output:\n{tail}")

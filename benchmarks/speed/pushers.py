@@ -5,13 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from benchmarks.speed import timing
+from benchmarks.speed import processes, timing
 from benchmarks.speed.errors import BenchmarkError
 from benchmarks.speed.workloads import LEARNING_RATE
 from heteps import Client
@@ -48,7 +47,7 @@ def push(server: int, parameters: int, variables: int, seconds: float, whole: bo
         pushes, took = timing.repeat((lambda: client.push(gradients)) if whole else client.push_again, seconds)
         client.barrier()
         used, resident = sum(process.cpu_times()[:2]) - before, process.memory_info().rss
-        peak = 1024 * int(Path(f"/proc/{server}/status").read_text().partition("VmHWM:")[2].split()[0])
+        peak = processes.peak_memory(server)
         if not all(-math.inf < values[-1] < 0.01 for values in client.pull().values()):
             raise BenchmarkError("The server has not applied the pushes.")
     return Costs(pushes, took, used, first_applied, resident, peak)

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import numpy as np
+
 from tests.keras_fit.cluster import EXAMPLES, run
 
 
@@ -27,3 +29,15 @@ def test_tfrecords(tmp_path):
     job = run(tmp_path, EXAMPLES / "tfrecords.py", "train", tmp_path)
     assert accuracy(job) > 90
     assert {epoch["examples"] for epoch in job.report["epochs"]} == {1797}
+
+
+def test_movielens_on_ratings_that_biases_cannot_explain(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    tastes, pairs = random.choice([-1, 1], (2, 100)), random.integers(100, size=(8000, 2))
+    lines = (f"{user}::{film}::{3 + tastes[0, user] * tastes[1, film]}::0\r\n" for user, film in pairs)
+    (tmp_path / "ratings.dat").write_text("".join(lines))
+    job = run(tmp_path, EXAMPLES / "movielens.py", tmp_path)
+    assert float(re.findall(r"Test RMSE ([\d.]+) on 1,600", job.output)[0]) < 0.3  # biases alone give 1
+    assert [table["rows"] for table in job.report["tables"]] == [100] * 4
+    assert all(server["table_bytes"] for server in job.report["servers"])

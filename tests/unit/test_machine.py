@@ -41,3 +41,10 @@ def test_the_tightest_enclosing_limit_counts(tmp_path, own, files, memory, cores
 def test_a_machine_without_control_groups_gives_all_that_it_has(tmp_path):
     assert machine.memory(tmp_path) == psutil.virtual_memory().total
     assert 1 <= machine.cores(tmp_path) <= psutil.cpu_count()
+
+
+def test_spare_memory_is_the_limit_less_what_cannot_be_dropped(tmp_path):
+    (groups := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (groups / "memory.max").write_text("9000\n")
+    (groups / "memory.stat").write_text("anon 4000\nfile 4500\nshmem 500\n")
+    assert machine.spare_memory(tmp_path) == 4500
