@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy sizing prediction convergence faults sweep soak
+.PHONY: demo test lint wheel-check bench accuracy movielens sizing prediction convergence faults sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -43,6 +43,10 @@ soak: .venv/installed
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 accuracy: .venv/installed
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)')
+
+# DATA is the folder of an unpacked MovieLens set.
+movielens: .venv/installed
+	$(BIN)/heteps run --cluster examples/lab.yaml examples/movielens.py $(if $(DATA),'$(DATA)')
 
 # STUDIES names some of the studies, such as "mlp race". A stopped run resumes.
 convergence: .venv/installed

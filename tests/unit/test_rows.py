@@ -71,7 +71,10 @@ def test_a_snapshot_with_no_room_fails_and_the_rows_go_on():
 
 def test_first_values_never_change():
     """Checkpoints and saved models leave out the rows that nothing has trained."""
-    assert Initial("uniform", 4096, 4096, 7).rows(np.array([0, -(2**63)]), 3).tolist() == [[3411, 3685, 5889], [3283, 2361, 3923]]
+    assert Initial("uniform", 4096, 4096, 7).rows(np.array([0, -(2**63)]), 3).tolist() == [
+        [3411, 3685, 5889],
+        [3283, 2361, 3923],
+    ]
     assert buckets(np.array([1, -1, 2**40])).tolist() == [5540, 11572, 42]
 
 
