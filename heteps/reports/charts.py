@@ -19,7 +19,7 @@ _MOST_DOTS = 60
 _APART = 17  # pixels between the marks of events
 _PALETTE = ("#3b7dd8", "#e8883a", "#35a27c", "#b565c9", "#d9b430", "#4bb4d4", "#dd6b8f", "#8a7a66")
 _OTHERS = "#9aa3ad"
-_LOSSES = {"loss": _PALETTE[0], "val_loss": _PALETTE[1]}
+_LOSSES = {"loss": "#2f8fa8", "val_loss": "#c2509a"}  # not the colours of the first workers
 
 
 class Shape(NamedTuple):
@@ -60,7 +60,7 @@ def colours(report: Report) -> dict[str, str]:
 
 
 def throughput(report: Report) -> Chart | None:
-    history = report.history
+    history = _in_order(report)
     if not (history and any(any(series.examples) for series in history.workers)):
         rates = {"all workers": (_PALETTE[0], _by_epoch(report, lambda e: e.examples / max(e.seconds, 1e-3)))}
         return _lines("examples a second, by epoch", axes.of_epochs(len(report.epochs) or 1), rates, dots=rates)
@@ -91,17 +91,19 @@ def loss(report: Report) -> Chart | None:
         found = {name: (colour, _by_epoch(report, _log(name))) for name, colour in _LOSSES.items()}
         return _lines("by epoch", axes.of_epochs(len(report.epochs) or 1), found, dots=found)
     ends = {
-        f"{name} of an epoch": (colour, [((e.started or 0) + e.seconds, e.log(name)) for e in _sampled(timed)])
+        name: (colour, [((e.started or 0) + e.seconds, e.log(name)) for e in _sampled(timed)])
         for name, colour in _LOSSES.items()
     }
     running = [point for point in _by_time(history, history.loss) if point[1] is not None and abs(point[1]) <= LARGEST]
     x = axes.of_time(report.seconds)
-    chart = _lines("", x, {"workers' mean so far in the epoch": (_OTHERS, running), **ends}, dots=ends)
+    chart = _lines(
+        "with a dot at each epoch's end", x, {"mean so far in the epoch": (_OTHERS, running), **ends}, dots=ends
+    )
     return chart and chart._replace(rules=_rules(report, x))
 
 
 def staleness(report: Report) -> Chart | None:
-    history, painted, x = report.history, colours(report), axes.of_time(report.seconds)
+    history, painted, x = _in_order(report), colours(report), axes.of_time(report.seconds)
     if not history:
         return None
     looks = ((*_look(series, painted), series) for series in history.workers)
@@ -147,6 +149,15 @@ def _lines(note: str, x: Axis, lines: Mapping[str, tuple[str, list[Point]]], dot
         if known:
             shapes.append(Shape(name, colour, path, dots=known if name in dots and len(known) <= _MOST_DOTS else ()))
     return Chart(note, x, y, shapes)
+
+
+def _in_order(report: Report) -> History | None:
+    """Its workers as the table has them, and not as they joined."""
+    if not report.history:
+        return None
+    places: dict[str | None, int] = {worker.name: index for index, worker in enumerate(report.workers)}
+    workers = sorted(report.history.workers, key=lambda series: places.get(series.name, len(places)))
+    return report.history.model_copy(update={"workers": workers})
 
 
 def _log(name: str) -> Callable[[Epoch], float | None]:
