@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from numpy.typing import NDArray
 
@@ -10,12 +10,16 @@ from heteps.coordinator.plan import layout_of
 from heteps.effects import Steps
 from heteps.links.line import Wait
 from heteps.message import Header, allocate
+from heteps.tables.spec import Table, tables_of
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Exchange, Update
 from heteps.workers.passes import LEASE_SECONDS, Batch, Pass
 from heteps.workers.protocol import Duty, Protocol
+from heteps.workers.rows import FirstRows
 from heteps.workers.session import Session
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _NEVER_FENCED = 1 << 62
@@ -26,6 +30,10 @@ def give_up(why: str) -> NoReturn:
     """With code 0, since some engines end the whole job when an evaluator fails."""
     _log.warning("heteps: The evaluator exits: %s", why)
     raise SystemExit(0)
+
+
+def refuse_loop() -> NoReturn:
+    give_up("it follows only `fit` and `Client.batches`, and this script trains in a loop of its own.")
 
 
 class _Visit(Session):
@@ -45,6 +53,7 @@ class Reading(Protocol):
         super().__init__(session)
         self._reader, self._model, self._passes = Exchange(session), -1, 0
         self._warned = False
+        self.tables: list[Table] = []  # of the model that `weights` has read
 
     def epochs(self, least: int) -> Steps[int]:
         """Wait until the job has finished so many, over all its calls of `fit`. Returns how many it has."""
@@ -68,9 +77,10 @@ class Reading(Protocol):
         same: Header,
         offer: Header | None = None,
         slots: Callable[[], Iterable[int]] = tuple,
+        rows: Callable[[Header], Iterable[FirstRows]] = lambda offer: (),
     ) -> Steps[Header]:
         if same.get("custom_loop"):
-            self._refuse()
+            refuse_loop()
         self.buffers, self.reference = buffers, reference
         yield from self.pull()
         return {}
@@ -94,19 +104,24 @@ class Reading(Protocol):
         return None
 
     def push(self, update: Update, batch: Batch | None = None) -> Steps[None]:
-        self._refuse()
+        refuse_loop()
 
     def call(self, kind: str, terms: Header, offer: Header, duty: Duty | None = None) -> Steps[Header]:
-        self._refuse()
+        refuse_loop()
 
-    def _refuse(self) -> NoReturn:
-        give_up("it follows only `fit` and `Client.batches`, and this script trains in a loop of its own.")
+    def _reading(self, ask: Callable[[], Steps[T]]) -> Steps[T | None]:
+        """Rows outlive the model that declared them, so they are read from whichever one the job has now."""
+        while (found := (yield from super()._reading(ask))) is None:
+            yield from self._until(lambda view: view["ready"], "the job's tables")
+            yield from self.routes.follow(self._model)
+        return found
 
     def _until(self, reached: Callable[[Header], bool], what: str) -> Steps[Header]:
         wait = Wait(self.session.line)
         while True:
             view = yield from self.session.ask({"op": "model", "known": self._model})
             if view["terms"]:
+                self.tables = tables_of(view)
                 layout = layout_of(view["terms"])
                 self._model, self._reader.buffers = view["model"], Buffers(layout, allocate(Buffers.size(layout)))
             if reached(view):

@@ -5,11 +5,13 @@ from typing import Any, NoReturn
 
 import keras
 
+from heteps.tables.spec import Table
 from heteps.workers.evaluator import Evaluator, give_up
 from heteps.workers.keras import logs, private, support
 from heteps.workers.keras.callbacks import listed
 from heteps.workers.keras.datasets import undistributed
 from heteps.workers.keras.fit import fit
+from heteps.workers.keras.tables.handle import BY_ANCHOR
 
 
 def follow(evaluator: Evaluator, model: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -33,6 +35,7 @@ def follow(evaluator: Evaluator, model: Any, /, *args: Any, **kwargs: Any) -> No
         epochs = evaluator.run(evaluator.protocol.epochs(epochs + 1))
         values = evaluator.run(evaluator.protocol.weights([tuple(weight.shape) for weight in model.weights]))
         model.set_weights([value.copy() for value in values])
+        _attach(evaluator, model)
         for layer in private.layers(model):
             if isinstance(layer, keras.layers.Normalization):  # it computes with a copy of its weights
                 layer.finalize_state()
@@ -40,3 +43,18 @@ def follow(evaluator: Evaluator, model: Any, /, *args: Any, **kwargs: Any) -> No
         results = logs.plain(model.evaluate(x, y, **options))
         shown = (f"val_{name}: {f'{v:.4f}' if isinstance(v, float) else v}" for name, v in results.items())
         print(f"After epoch {epochs}: {' - '.join(shown)}", flush=True)
+
+
+def _attach(evaluator: Evaluator, model: Any) -> None:
+    """Make each `heteps.Embedding` look its rows up on the job's servers."""
+    handles = {at: handle for at, weight in enumerate(model.weights) if (handle := BY_ANCHOR.get(id(weight.value)))}
+    tables = {table.anchor: table for table in evaluator.protocol.tables if table.anchor is not None}
+    own, theirs = _shapes({at: handle.table for at, handle in handles.items()}), _shapes(tables)
+    if own != theirs:
+        give_up(f"its heteps.Embedding tables have the shapes {[*own.values()]}, and the job's {[*theirs.values()]}.")
+    for at, handle in handles.items():
+        handle.table, handle.connection, handle.given = tables[at], evaluator, None
+
+
+def _shapes(tables: dict[int, Table]) -> dict[int, tuple[int | None, int]]:
+    return {at: (table.size, table.width) for at, table in tables.items()}
