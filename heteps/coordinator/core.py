@@ -257,11 +257,12 @@ class Coordinator:
         return {"plan": plan.version, "model": plan.model, "shards": shards, "progress": self._progress}
 
     def _model(self, known: object) -> Header:
-        """The terms are left out for one who has them."""
+        """The terms and the tables are left out for one who has them."""
         job = self.job
         if job.ended is not None:
             raise self._verdict(None)
         model = {"model": job.model, "terms": None if known == job.model else job.terms}
+        model["tables"] = None if known == job.model else [table.to_wire() for table in job.tables]
         model["ready"] = job.plan.model == job.model >= 0 and not job.declaring
         epochs = len(job.passes) - (job.open_pass is not None)
         return model | {"job": job.identity, "epochs": epochs, "progress": self._progress}
