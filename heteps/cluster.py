@@ -176,7 +176,7 @@ class _Loader(yaml.BaseLoader):
         return value
 
     def parse_flow_mapping_empty_value(self) -> yaml.ScalarEvent:
-        event: yaml.ScalarEvent = super().parse_flow_mapping_empty_value()  # type: ignore[no-untyped-call]
+        event: yaml.ScalarEvent = super().parse_flow_mapping_empty_value()
         event.tag = _NO_COLON
         return event
 

@@ -56,8 +56,9 @@ def render(
     values = {"checkpoint-dir": checkpoint_dir, "checkpoint-every": checkpoint_every, "copies": copies}
     values |= {"silence": silence, "timeout": timeout, "report": report}
     flags = {flag: _text(value) for flag, value in values.items() if value is not None}
-    rendered = TARGETS[target](Job(chosen, [script, *(arguments or [])], flags, image, checkpoint_claim, tls_secret))
-    for remark in rendered.remarks:
+    job = Job(chosen, [script, *(arguments or [])], flags, image, checkpoint_claim, tls_secret)
+    rendered = TARGETS[target](job)
+    for remark in (*rendered.remarks, *job.not_shared()):
         print(f"heteps: {remark}", file=sys.stderr)
     sys.stdout.buffer.write(rendered.text.encode())
 

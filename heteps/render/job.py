@@ -44,7 +44,12 @@ class Part(NamedTuple):
     def variables(self) -> dict[str, str]:
         """Libraries size their thread pools by the whole machine, of which a worker may have a small part."""
         threads = dict.fromkeys(_THREADS, str(math.ceil(self.group.cpu))) if self.group.cpu and not self.serves else {}
-        return {"PYTHONUNBUFFERED": "1", **threads, **self.group.env}
+        return {"PYTHONUNBUFFERED": "1", **threads, **self._hidden, **self.group.env}
+
+    @property
+    def _hidden(self) -> dict[str, str]:
+        """An engine narrows what a task sees if it asks for devices, but may show all of them to one that does not."""
+        return {} if self.devices else {kind.variable: "" for kind in devices.KINDS.values()}
 
     @property
     def where(self) -> str:
@@ -115,5 +120,15 @@ class Job:
 
     def not_placed(self, why: str) -> list[str]:
         """A remark that names every key which only Kubernetes's scheduler reads."""
-        keys = [f"{part.where}.{key}" for part in self.parts for key in PLACING if getattr(part.group, key, None)]
-        return [f"{', '.join(keys)} {'does' if len(keys) == 1 else 'do'} not apply: {why}"] if keys else []
+        return _not_applied(
+            [f"{part.where}.{key}" for part in self.parts for key in PLACING if getattr(part.group, key, None)], why
+        )
+
+    def not_shared(self) -> list[str]:
+        """A remark that names every group which wants to see its neighbours' devices."""
+        keys = [f"{part.where}.share_devices" for part in self.workers if getattr(part.group, "share_devices", None)]
+        return _not_applied(keys, "the engine shows each worker only the devices that it has asked for.")
+
+
+def _not_applied(keys: Sequence[str], why: str) -> list[str]:
+    return [f"{', '.join(keys)} {'does' if len(keys) == 1 else 'do'} not apply: {why}"] if keys else []

@@ -125,7 +125,7 @@ def _volumes(job: Job) -> dict[str, Object]:
 
 
 def _values(job: Job, part: Part) -> dict[str, str]:
-    values = {}
+    values: dict[str, str] = {}
     if job.tls_secret:
         files = {settings.TLS_CA: "ca.crt", settings.TLS_CERT: "tls.crt", settings.TLS_KEY: "tls.key"}
         values |= {variable: f"{_TLS}/{name}" for variable, name in files.items()}

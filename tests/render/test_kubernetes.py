@@ -92,6 +92,25 @@ def test_accelerators_are_resources_and_an_empty_group_is_left_out(edited):
     assert limits == {"s": {"nvidia.com/gpu": "1"}, "w": {"aws.amazon.com/neuroncore": "2"}}
 
 
+def test_only_a_group_that_asks_for_devices_or_names_them_sees_any(edited):
+    found = containers("jobset", cluster=edited("ODD_BOOL: n", "CUDA_VISIBLE_DEVICES: 3"))
+    variables = {name: started(each, lambda source: "")[1] for name, each in found.items()}
+    assert {name: each.get("CUDA_VISIBLE_DEVICES") for name, each in variables.items()} == {
+        "beside-gpu": "",
+        "cpu-node": "",
+        "new": None,
+        "old": "3",
+    }
+    assert variables["old"]["NEURON_RT_VISIBLE_CORES"] == ""
+
+
+@pytest.mark.parametrize("to", ["jobset", "slurm"])
+def test_devices_that_cannot_be_shared_are_remarked_on(to, edited):
+    remark = "workers.new.share_devices does not apply"
+    assert remark in render(to, cluster=edited("gpu: 1", "gpu: 1, share_devices: true")).stderr
+    assert remark not in render(to, cluster=edited("gpu: 1", "gpu: 1, share_devices: false")).stderr
+
+
 def test_members_get_the_cluster_with_room_left_for_a_servers_process():
     given, told = load(LAB), Cluster.from_yaml(objects(render("jobset").stdout)["ConfigMap"]["data"]["cluster.yaml"])
     assert [(n, g.memory + (256 << 20), g.bandwidth) for n, g in told.server_members.items()] == [
