@@ -108,7 +108,7 @@ class Kubelet:
 
     def _addresses(self, pods: list[Object]) -> dict[str, str]:
         """The names of headless Services, each also in the short forms that a pod's search path completes."""
-        found = {}
+        found: dict[str, str] = {}
         for name, service in self._namespace.all("services").items():
             for pod in pods:
                 run, spec = self.runs.get(pod["metadata"]["uid"]), service["spec"]

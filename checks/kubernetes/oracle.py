@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from checks.kubernetes.train import EPOCHS
 from heteps.cluster import load
@@ -18,6 +19,11 @@ def assert_trained(folder: Path) -> None:
     np.testing.assert_allclose(np.load(folder / "counts.npy"), EPOCHS, atol=1e-3)
     for name, group in CLUSTER.worker_members.items():
         assert json.loads((folder / f"{name}.json").read_text()) == {"arguments": ODD, "variables": group.env}
+
+
+def has_saved_first_epoch(folder: Path) -> bool:
+    (counts,) = load_file(max(folder.glob("checkpoint-*")) / "weights.F32.safetensors").values()
+    return bool(np.allclose(counts, 1, atol=1e-3))
 
 
 def assert_spread(report: Path) -> None:

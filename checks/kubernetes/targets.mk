@@ -3,7 +3,8 @@ KUBERNETES := .venv/kubernetes
 .PHONY: kubernetes-check
 
 # It runs in a network of its own, which has no way out, and every process that it starts ends with it.
-kubernetes-check: .venv/installed $(KUBERNETES)/bin/kube-apiserver
+# CRDS is the folder of the three operators' CRDs, and ONLY picks tests, as in ONLY=manifests.
+kubernetes-check: .venv/installed namespace-tools $(KUBERNETES)/bin/kube-apiserver
 	PATH="$(abspath $(KUBERNETES))/bin:$$PATH:/usr/sbin:/sbin" \
 	unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
 	$(BIN)/python -m pytest -v checks/kubernetes $(if $(ONLY),-k '$(ONLY)')

@@ -2,6 +2,7 @@
 
 import pytest
 
+from checks.kubernetes.control_plane import Namespace
 from tests.render.rendering import KINDS, ODD, objects, render, templates
 
 APPLY = "kubectl apply --validate=strict -f -"
@@ -10,7 +11,7 @@ KIND = {"jobset": "JobSet", "trainer": "TrainingRuntime", "tfjob": "TFJob"}
 
 @pytest.mark.parametrize("to", KINDS)
 @pytest.mark.parametrize("flags", [(), ("--no-checkpoints", "--tls-secret", "keys")], ids=["plain", "tls"])
-def test_it_is_accepted_and_stored_as_written(namespace, to, flags):
+def test_it_is_accepted_and_stored_as_written(namespace: Namespace, to: str, flags: tuple[str, ...]) -> None:
     manifest = render(to, *flags, script=["train.py", *ODD]).stdout
     done = namespace.kubectl(APPLY, manifest)
     assert (done.returncode, done.stderr) == (0, "")
@@ -34,7 +35,7 @@ def test_it_is_accepted_and_stored_as_written(namespace, to, flags):
     ],
     ids=["field", "weight", "bare-n"],
 )
-def test_a_broken_one_is_refused(namespace, to, old, new, words):
+def test_a_broken_one_is_refused(namespace: Namespace, to: str, old: str, new: str, words: str) -> None:
     manifest = render(to).stdout
     assert old in manifest
     done = namespace.kubectl(APPLY, manifest.replace(old, new))

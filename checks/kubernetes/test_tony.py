@@ -4,13 +4,14 @@ import itertools
 import json
 import secrets
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from checks.kubernetes.machines import Machine, Names, until
 from checks.kubernetes.oracle import assert_spread, assert_trained
 from tests.render.rendering import ODD, render, tony_settings, tony_types
 
 
-def test_its_commands_train(tmp_path):
+def test_its_commands_train(tmp_path: Path) -> None:
     flags = ("--silence", "15", "--report", str(tmp_path / "run.json"))
     settings = tony_settings(render("tony", *flags, script=["train.py", str(tmp_path), *ODD]).stdout)
     counts, untracked = tony_types(settings), settings["tony.application.untracked.jobtypes"].split(",")
@@ -37,7 +38,7 @@ def test_its_commands_train(tmp_path):
             }
             machine.start(["bash", "-c", settings[f"tony.{kind}.command"]], variables, {})
 
-        def logs():
+        def logs() -> str:
             return "\n".join(f"== {each.host}: {each.code}\n{each.log.read_text()}" for each in tasks.values())
 
         until(lambda: all(each.code == 0 for each in tasks.values()) or any(each.code for each in tasks.values()), logs)

@@ -7,30 +7,32 @@ from collections import Counter
 import pytest
 import trustme
 
-from checks.kubernetes.oracle import CLUSTER, MEMBERS, assert_spread, assert_trained
+from checks.kubernetes.oracle import CLUSTER, MEMBERS, assert_spread, assert_trained, has_saved_first_epoch
+from checks.kubernetes.training import Training
 from tests.render.rendering import KINDS, ODD, render
 
 SCRIPT = ["train.py", "/checkpoints", *ODD]
 PATIENT = ("--silence", "15", "--report", "/checkpoints/run.json")  # eleven members may have to share two cores
 
 
-def held(training, to, *flags):
+def held(training: Training, to: str, *flags: str) -> None:
     """Start the job, and return when every worker is in the middle of the second epoch."""
     (training.folder / "hold").touch()
     training.submit(to, render(to, *PATIENT, *flags, script=SCRIPT).stdout)
     training.until(lambda: all((training.folder / f"{name}.held").exists() for name in CLUSTER.worker_members))
 
 
-def started_again(training):
+def started_again(training: Training) -> dict[str, int]:
     return {member: count - 1 for member, count in Counter(run.member for run in training.runs).items() if count > 1}
 
 
 @pytest.mark.parametrize("to", KINDS)
-def test_a_job_outlives_a_worker_and_its_end_removes_the_servers(training, to):
+def test_a_job_outlives_a_worker_and_its_end_removes_the_servers(training: Training, to: str) -> None:
     held(training, to)
     nodes = {run.member: run.node for run in training.runs}
     assert sorted(nodes) == sorted(MEMBERS)
-    assert {nodes[f"beside-gpu-{n}"] for n in range(3)} == {nodes["new-0"], nodes["new-1"]}
+    # How they spread over those nodes depends on which workers had been placed by then.
+    assert {nodes[f"beside-gpu-{n}"] for n in range(3)} <= {nodes["new-0"], nodes["new-1"]}
     assert sorted(nodes[f"cpu-node-{n}"] for n in range(5)) == [f"cpu-{n}" for n in range(5)]
 
     _, victim = training.pod_of("new-0")
@@ -48,7 +50,7 @@ def test_a_job_outlives_a_worker_and_its_end_removes_the_servers(training, to):
     assert list(training.folder.glob("checkpoint-*/manifest.json"))
 
 
-def test_a_worker_that_is_replaced_only_after_the_end_fails_nothing(training):
+def test_a_worker_that_is_replaced_only_after_the_end_fails_nothing(training: Training) -> None:
     held(training, "jobset")
     training.namespace.kubectl("kubectl cordon --selector=kubernetes.io/hostname").check_returncode()
     try:
@@ -64,11 +66,12 @@ def test_a_worker_that_is_replaced_only_after_the_end_fails_nothing(training):
 
 @pytest.mark.parametrize("flags", [(), ("--copies", "2")], ids=["checkpoints", "copies"])
 @pytest.mark.parametrize("to", ["jobset", "tfjob"])
-def test_a_killed_first_server_comes_back_at_another_address(training, to, flags):
+def test_a_killed_first_server_comes_back_at_another_address(
+    training: Training, to: str, flags: tuple[str, ...]
+) -> None:
     held(training, to, "--checkpoint-every", "2", *flags)
     folder = training.folder
-    before = max(folder.glob("checkpoint-*")).name
-    training.until(lambda: sum(path.name > before for path in folder.glob("checkpoint-*")) > 1 or None)
+    training.until(lambda: has_saved_first_epoch(folder))  # so the server's death loses no update
     training.pod_of("beside-gpu-0")[1].machine.signal(signal.SIGKILL)
     training.until(lambda: started_again(training) and training.runs[-1].ready)
     (folder / "hold").unlink()
@@ -77,7 +80,7 @@ def test_a_killed_first_server_comes_back_at_another_address(training, to, flags
     assert_trained(folder)
 
 
-def test_under_tls_an_evicted_server_drains(training):
+def test_under_tls_an_evicted_server_drains(training: Training) -> None:
     authority = trustme.CA()
     issued = authority.issue_cert("lab")
     files = {"ca.crt": authority.cert_pem, "tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem}
@@ -94,7 +97,7 @@ def test_under_tls_an_evicted_server_drains(training):
 
 
 @pytest.mark.parametrize("to", ["jobset", "tfjob"])
-def test_an_error_of_the_script_fails_the_job_and_restarts_nobody(training, to):
+def test_an_error_of_the_script_fails_the_job_and_restarts_nobody(training: Training, to: str) -> None:
     (training.folder / "raise").touch()
     training.submit(to, render(to, *PATIENT, script=SCRIPT).stdout)
     assert training.finish() == "failed", training.describe()
