@@ -1,6 +1,10 @@
 """`make mpi-check`: Open MPI's mpirun, on loopback and across three network namespaces."""
 
+import json
+import os
 import shlex
+import signal
+from pathlib import Path
 
 from checks.hosts import sandbox
 from checks.hosts.trial import EPOCHS, Trial
@@ -8,6 +12,24 @@ from checks.hosts.trial import EPOCHS, Trial
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none"
 FLAGS = "--cluster lab.yaml --report run.json"
 TRAIN = f"train.py {EPOCHS}"
+
+
+def resume(home: Path) -> None:
+    """mpirun kills all tasks when one dies, so the first server's file may stay."""
+    trial, epochs = Trial(home, "a killed worker ends the launch, and the next one resumes"), 4 * EPOCHS
+    saving = "--checkpoint-dir saved --checkpoint-every 1"
+    line = f"XDG_STATE_HOME=$PWD {MPIRUN} -np 5 heteps node {FLAGS} {saving} train.py {epochs}"
+    trial.start(line)
+    worker = trial.expect("worker-*.pid", 3)[1]
+    trial.expect("saved/checkpoint-*/manifest.json", 1)
+    os.kill(int(worker.read_text()), signal.SIGKILL)
+    trial.wait(succeeds=False)
+    trial.start(line)
+    trial.wait(last=True)
+    trial.trained(3, epochs)
+    report = json.loads((trial.folder / "run.json").read_text())
+    trial.require(report["checkpoints"]["resumed_from"], "the job has started afresh")
+    trial.passed()
 
 
 def main() -> None:
@@ -37,6 +59,8 @@ def main() -> None:
         trial.wait(succeeds=False)
         trial.require("Open MPI has started 2 task(s)" in log.read_text(), "the message is missing")
         trial.passed()
+
+        resume(home)
 
         with sandbox.hosts(home, ["a", "b", "c"]) as on:
             cases = "".join(f'{host}) exec {shlex.join(inside)} sh -c "$*";; ' for host, inside in on.items())
