@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece, square_root
 from heteps.optimizers.policy import Step
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.sweeps import Sweep
@@ -46,7 +46,7 @@ class Adagrad(Optimizer):
 def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.float32, old: Moments) -> Updated:
     k_squared, keep, take, rate, epsilon = factors
     total = old[0] + k_squared * g * g
-    fresh = rate * g / np.sqrt(total + epsilon)
+    fresh = rate * g / square_root(total + epsilon)
     direction = flush(keep * old[1] + take * fresh)
     w, reply = move(w, direction, fresh, motion)
     return w, reply, (total, direction, ZERO)

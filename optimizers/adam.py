@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, move, piece
+from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, move, piece, square_root
 from heteps.optimizers.policy import Step
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.sweeps import Sweep
@@ -64,6 +64,6 @@ def _element(amsgrad: bool, factors: Factors, motion: Motion, w: np.float32, g: 
     m = flush(m + take_m * (g - m))
     v = flush(v + take_v * (k * g * g - v))
     peak = max(peak, v) if amsgrad else v
-    scale = alpha / (np.sqrt(peak) + epsilon)
+    scale = alpha / (square_root(peak) + epsilon)
     w, reply = move(w, scale * m, scale * g, motion)
     return w, reply, (m, v, peak)

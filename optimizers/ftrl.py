@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, piece
+from heteps.optimizers.kernels import Factors, Moments, Motion, Updated, flush, piece, square_root
 from heteps.optimizers.policy import BOLD, CAUTIOUS, Step
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.sweeps import Sweep
@@ -63,7 +63,7 @@ def _element(root: bool, factors: Factors, motion: Motion, w: np.float32, g: np.
     k_squared, keep, take, rate, shrinkage, l1, l2, power = factors
     n, z, m = old
     w, total = w - decay * w, n + k_squared * g * g
-    before, after = (np.sqrt(n), np.sqrt(total)) if root else (n**power, total**power)
+    before, after = (square_root(n), square_root(total)) if root else (n**power, total**power)
     fresh = g + shrinkage * w
     m = flush(keep * m + take * fresh)
     z = z + (stride * (m + lead * (fresh - m)) - (after - before) / rate * w)

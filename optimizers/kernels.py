@@ -1,5 +1,6 @@
 """Compilation of kernels, and the pieces that they share. Kernels check no bounds: their callers do."""
 
+import math
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -47,6 +48,12 @@ def bound(function: Callable[..., Any], jit: Callable[[Any], Any], constants: Ma
 @piece
 def flush(state: np.float32) -> np.float32:
     return state if abs(state) > _NEGLIGIBLE else ZERO
+
+
+@piece
+def square_root(value: np.float32) -> np.float32:
+    """`np.sqrt` does not compile for a GPU."""
+    return np.float32(math.sqrt(value))
 
 
 @piece

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece, square_root
 from heteps.optimizers.policy import Step
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.sweeps import Sweep
@@ -67,6 +67,6 @@ def _element(_: bool, factors: Factors, motion: Motion, w: np.float32, g: np.flo
     take_m, take_v, k, of_m, of_g, unbias, epsilon = factors
     m = flush(old[0] + take_m * (g - old[0]))
     v = flush(old[1] + take_v * (k * g * g - old[1]))
-    scale = np.float32(1) / (unbias * np.sqrt(v) + epsilon)
+    scale = np.float32(1) / (unbias * square_root(v) + epsilon)
     w, reply = move(w, scale * (of_m * m + of_g * g), scale * (of_m + of_g) * g, motion)
     return w, reply, (m, v, ZERO)

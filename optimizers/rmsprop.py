@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece
+from heteps.optimizers.kernels import ZERO, Factors, Moments, Motion, Updated, flush, move, piece, square_root
 from heteps.optimizers.policy import Step
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.sweeps import Sweep
@@ -54,7 +54,7 @@ def _element(centered: bool, factors: Factors, motion: Motion, w: np.float32, g:
     if centered:
         a = flush(a + take * (scaled - a))
         square = max(v - a * a, ZERO)  # rounding can take it below 0
-    fresh = gain * g / np.sqrt(square + epsilon)
+    fresh = gain * g / square_root(square + epsilon)
     m = flush(keep * m + take_m * fresh)
     w, reply = move(w, m, fresh, motion)
     return w, reply, (v, m, a)
