@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from heteps.errors import HetepsError, Unsupported
 from heteps.workers.connection import Connection
+from heteps.workers.evaluator import Evaluator
 from heteps.workers.keras.feed import warn_of_orders
 from heteps.workers.keras.loop import Loop
 from heteps.workers.keras.sources import checksum
@@ -49,6 +50,8 @@ class Datasets:
         self.loop.check_mode()
         if not isinstance(dataset, tf.data.Dataset):
             raise HetepsError(f"Only a tf.data.Dataset can be distributed, not a {type(dataset).__name__}.")
+        if isinstance(self.connection, Evaluator):  # it shares no batches with the workers
+            return dataset
         self._count += 1
         iteration = _Iteration(self, self._count, shared)
         unconverted = tf.autograph.experimental.do_not_convert

@@ -19,6 +19,7 @@ from heteps.errors import NotFinite, Unsupported
 from heteps.message import Header
 from heteps.optimizers.plain import AddDelta
 from heteps.workers.connection import Connection
+from heteps.workers.evaluator import Evaluator, refuse_loop
 from heteps.workers.exchange import Update
 from heteps.workers.keras import private, variables
 from heteps.workers.keras.replica import Replica, accumulation, vary_seeds
@@ -72,6 +73,8 @@ class Loop:
 
     def take(self, update: private.Update) -> None:
         """Put the exchange where the optimizer would have made its update."""
+        if isinstance(self._connection, Evaluator):  # here, since an exit from inside a graph becomes an error
+            refuse_loop()
         self.check_mode()
         if private.in_xla():
             raise Unsupported("jit_compile=True around a custom loop's optimizer", "Compile only the gradient.")
