@@ -1,6 +1,6 @@
-"""Which of this machine's devices each member of a local cluster gets."""
+"""Which of this machine's devices each member that runs on it gets."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from heteps import devices
@@ -10,16 +10,23 @@ from heteps.errors import HetepsError
 
 
 class Allotment:
-    """Workers come first, in the file's order, so that local rank i has device i."""
+    """Workers come first, in the file's order, so that local rank i has device i.
 
-    def __init__(self, cluster: Cluster, shell: Mapping[str, str], root: Path = Path("/")) -> None:
+    `here` names the members on this machine, if that is not all of them.
+    """
+
+    def __init__(
+        self, cluster: Cluster, shell: Mapping[str, str], root: Path = Path("/"), here: Collection[str] | None = None
+    ) -> None:
         self._cluster, self._shell, self._root = cluster, shell, root
         every: dict[str, Group] = {**cluster.workers, **cluster.servers}
-        self._groups = {name: group for name, group in every.items() if group.replicas}
-        self._asked = {name: devices.asked(name, group) for name, group in self._groups.items()}
-        self._ids: dict[str, Ids] = {member: {} for name in self._groups for member in self._members(name)}
+        self._asked = {name: devices.asked(name, group) for name, group in every.items() if group.replicas}
+        members = {name: [f"{name}-{index}" for index in range(group.replicas)] for name, group in every.items()}
+        self._members = {name: [m for m in each if here is None or m in here] for name, each in members.items()}
+        self._groups = {name: group for name, group in every.items() if self._members[name]}
+        self._ids: dict[str, Ids] = {member: {} for name in self._groups for member in self._members[name]}
         for kind in KINDS.values():
-            asking = [name for name, asked in self._asked.items() if kind in asked]
+            asking = [name for name in self._groups if kind in self._asked[name]]
             chosen = {name: g.env[kind.variable] for name, g in self._groups.items() if kind.variable in g.env}
             for name in (name for name in asking if name in chosen):
                 ids = devices.parse(chosen[name])
@@ -31,17 +38,17 @@ class Allotment:
 
     def variables(self) -> dict[str, dict[str, str]]:
         """By member. They win over the shell's and over `env`, since both have had their say."""
-        workers = [(group, self._ids[name]) for name, group in self._cluster.worker_members.items() if self._ids[name]]
+        workers = [(group, ids) for name, group in self._cluster.worker_members.items() if (ids := self._ids.get(name))]
         return {
             member: {} if self._left_alone(name) else devices.variables(group, self._ids[member], workers)
             for name, group in self._groups.items()
-            for member in self._members(name)
+            for member in self._members[name]
         }
 
     def remarks(self) -> list[str]:
         """Where workers might be slower than the user expects."""
         unsaid = [n for n in self._cluster.workers if n in self._groups and self._says_nothing(n)]
-        count, workers = len(self._available(GPU)), sum(self._groups[name].replicas for name in unsaid)
+        count, workers = len(self._available(GPU)), sum(len(self._members[name]) for name in unsaid)
         if not count or not unsaid or any(self._asked.get(name) for name in self._cluster.workers):
             return []
         if not self._left_alone(unsaid[0]):
@@ -51,9 +58,6 @@ class Allotment:
                 f"all {workers} workers see the same {count} GPU(s). `gpu: 1` in a cluster file gives each its own."
             ]
         return []
-
-    def _members(self, name: str) -> list[str]:
-        return [f"{name}-{index}" for index in range(self._groups[name].replicas)]
 
     def _says_nothing(self, name: str) -> bool:
         group = self._groups[name]
@@ -75,7 +79,7 @@ class Allotment:
         return f"this machine shows {free}{rest}"
 
     def _deal(self, kind: Kind, names: list[str], pool: list[str], supply: str) -> None:
-        need = sum(self._asked[name][kind] * self._groups[name].replicas for name in names)
+        need = sum(self._asked[name][kind] * len(self._members[name]) for name in names)
         if need > len(pool):
             raise HetepsError(
                 f"The members of {', '.join(names)} ask for {need} {kind.name} device(s) in all, but {supply}. "
@@ -84,5 +88,5 @@ class Allotment:
             )
         free = iter(sorted(pool, key=devices.order))
         for name in names:
-            for member in self._members(name):
+            for member in self._members[name]:
                 self._ids[member][kind.name] = [next(free) for _ in range(self._asked[name][kind])]

@@ -102,6 +102,17 @@ def test_where_nobody_asks_workers_keep_what_they_had(tmp_path, shell):
     assert f"all 2 workers see the same {1 if shell else 2} GPU(s)" in remark
 
 
+def test_only_the_members_of_this_machine_get_its_devices(bare):
+    workers = yaml.safe_load(
+        f"{{a: {{replicas: 4, gpu: 1, share_devices: true}}, b: {{env: {{{CUDA}: '0'}}}}, c: {{}}}}"
+    )
+    lab = cluster.parse({"servers": {"s": {}}, "workers": workers}, "lab.yaml")
+    found = Allotment(lab, {CUDA: "0,1"}, bare, ["s-0", "a-2", "a-3"]).variables()
+    assert seen(found) == {"a-2": "0,1", "a-3": "0,1", "s-0": ""}
+    assert seen(found, devices.OWN) == {"a-2": "nvidia=0", "a-3": "nvidia=1", "s-0": ""}
+    assert seen(Allotment(lab, {CUDA: "0,1"}, bare, ["c-0"]).variables()) == {"c-0": ""}
+
+
 def test_remarks(bare):
     assert "see none" in allot(bare, "{a: {}}", {CUDA: "0,1"}, "{s: {gpu: 1}}").remarks()[0]
     assert not allot(bare, "{a: {gpu: 1}, b: {}}", {CUDA: "0,1"}).remarks()
