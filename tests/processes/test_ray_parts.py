@@ -2,12 +2,15 @@
 
 import os
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import yaml
 
 from heteps import cluster
+from heteps.cli import run
 from heteps.errors import HetepsError
 from heteps.launch.on_ray.agent import Agent, Setting, digest
 from heteps.launch.on_ray.bundles import Node, bundles, crowding, shortage
@@ -57,12 +60,18 @@ def test_shortage(group, free, why):
     assert why in shortage(list(bundles_of(f"{{a: {{{group}}}}}").values()), nodes, {"CPU": free})
 
 
+def test_without_ray(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(HetepsError, match=r"pip install 'heteps\[ray\]'"):
+        run.run(Path(__file__), on=run.On.RAY)
+
+
 def test_crowding():
     assert crowding({"a": "x", "b": "y", "c": "z"}) is None
     assert "a, c on one node, x" in crowding({"a": "x", "b": "y", "c": "x", "d": "z"})
 
 
-def remote(folder, text, lines, **changes):
+def remote(folder, text, lines, /, **changes):
     """A script, through an agent in this process. The launcher has run in another folder, on another node."""
     (folder / "script.py").write_text(text)
     setting = Setting("n", "127.0.0.1", 1, {}, {}, "/nowhere", digest(folder / "script.py"))._replace(**changes)
