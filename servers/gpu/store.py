@@ -1,5 +1,7 @@
 """A GPU that a server has opened, and the stores on it."""
 
+import gc
+import math
 import os
 import threading
 import weakref
@@ -37,7 +39,10 @@ class Gpu(Device):
             with self._context:
                 self._lanes = Lanes(chunk)
                 # A driver or a compiler that does not suit the GPU is found now, and not in the middle of a job.
-                self._lanes.launch(kernels.fill, np.float32(0), cuda.device_array((2, 2), np.float32), 0)
+                rows = cuda.device_array((2, 2), np.float32)
+                self._lanes.launch(kernels.fill, np.float32(0), rows, 0)
+                self._lanes.launch(kernels.add, np.float32(0), rows, 0, 0, rows[0])
+                del rows
                 free = cuda.current_context().get_memory_info().free
         except Exception as error:
             raise HetepsError(
@@ -45,7 +50,7 @@ class Gpu(Device):
             ) from None
         if free <= SPARE_BYTES:
             raise HetepsError(f"{who} cannot use {self.name}: only {show_bytes(free)} of it is free. Choose another.")
-        self.memory = machine.memory() if cuda.config.ENABLE_CUDASIM else int(free) - SPARE_BYTES
+        self.memory = machine.memory() if math.isinf(free) else int(free) - SPARE_BYTES  # the simulator's has no end
 
     def store(self, rule: Rule, start: int, size: int, scalars: list[float]) -> Store:
         return GpuStore(self, rule, start, size, scalars) if size else super().store(rule, start, size, scalars)
@@ -75,15 +80,15 @@ class Gpu(Device):
 
     def allocate(self, size: int, owner: object) -> Any:
         """While entered. The bytes are freed while entered too, though their owner may go on any thread."""
-        try:
-            allocated = cuda.device_array(size, np.uint8)
-        except Exception as error:
-            if getattr(error, "code", None) != _OUT_OF_MEMORY:
-                raise
+        if (allocated := _allocate(size)) is None:
+            gc.collect()  # a shard that was dropped may be in a cycle, and Python knows nothing of the GPU's memory
+            self._unused.clear()
+            allocated = _allocate(size)
+        if allocated is None:
             raise HetepsError(
                 f"{self.name} has no {show_bytes(size)} left of the {show_bytes(self.memory or 0)} that were free "
                 "when the server started. Keep other processes off that GPU, or add a server."
-            ) from None
+            )
         weakref.finalize(owner, self._unused.append, allocated)
         return allocated
 
@@ -126,6 +131,16 @@ class GpuStore(Store):
 
         with self._gpu.entered() as lanes:
             lanes.pipe(values, work, reply)
+
+
+def _allocate(size: int) -> Any:
+    """None if there is no room."""
+    try:
+        return cuda.device_array(size, np.uint8)
+    except Exception as error:
+        if getattr(error, "code", None) != _OUT_OF_MEMORY:
+            raise
+        return None
 
 
 def _kernel(job: Sweep) -> tuple[Any, tuple[Any, ...]]:
