@@ -19,6 +19,7 @@ class Driver:
     """The variables of driver.c."""
 
     def __init__(self, library: Path) -> None:
+        self.path = library
         self._library = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
     def __getitem__(self, name: str) -> int:

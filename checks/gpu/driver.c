@@ -15,7 +15,7 @@ enum { PINNED = -1, MOST = 1024, MAJOR = 75, MINOR = 76 };
 /* What the checks set and read. */
 long capability = 90, free_bytes = 1L << 30, broken, refusals, launches, most_busy_streams;
 
-static __thread long contexts[16], depth; /* a context is its GPU's number, plus one */
+static __thread long contexts[MOST], depth; /* a context is its GPU's number, plus one */
 static struct { char *start; size_t size; long owner; } blocks[MOST];
 typedef struct { long context, queued; struct { void *to, *from; size_t size; } copies[MOST]; } Stream;
 typedef struct { unsigned grid[3], block[3], shared; Stream *stream; } Launch;
@@ -100,7 +100,7 @@ int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = devi
 int cuCtxGetCurrent(long *context) { return *context = CONTEXT, OK; }
 int cuCtxGetDevice(int *device) { return CONTEXT ? *device = CONTEXT - 1, OK : INVALID_CONTEXT; }
 int cuCtxSetCurrent(long context) { return depth += !depth, CONTEXT = context, OK; }
-int cuCtxPushCurrent(long context) { NEEDS(depth < 15, INVALID_VALUE); return contexts[++depth] = context, OK; }
+int cuCtxPushCurrent(long context) { NEEDS(depth < MOST - 1, INVALID_VALUE); return contexts[++depth] = context, OK; }
 int cuCtxPopCurrent(long *context) { NEEDS(depth, INVALID_CONTEXT); return *context = contexts[depth--], OK; }
 int cuGetErrorName(int error, char **name) { return *name = "CUDA_ERROR", OK; }
 int cuGetErrorString(int error, char **text) { return *text = "The stand-in refuses", OK; }

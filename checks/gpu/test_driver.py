@@ -1,6 +1,9 @@
 """What the simulator cannot show: that the kernels compile, and that the calls to the driver are in order."""
 
+import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +21,8 @@ from tests.gpu.rules import RULES
 
 if TYPE_CHECKING:
     from heteps.servers.gpu.store import Gpu
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 SIZE = 7 * CHUNK + 20
 STEP = Step(rate=0.1, weight=0.5, staleness=2.0, lag=1.5)
@@ -101,3 +106,13 @@ def test_a_gpu_that_is_absent_or_full_is_refused(gpu: "Gpu", driver: Driver) -> 
     with pytest.raises(HetepsError, match=r"only \S+ MiB of it is free"):
         open_device("cuda:1", "This check")
     driver["free_bytes"] += taken
+
+
+def test_a_process_that_holds_much_ends_quietly(driver: Driver) -> None:
+    program = (
+        "from heteps.optimizers.plain import Frozen; from heteps.servers.gpu import open_device\n"
+        "store = open_device('cuda:1', 'It').store(Frozen(), 0, 500 << 20, [])"
+    )
+    preloaded = {**os.environ, "LD_PRELOAD": str(driver.path)}
+    done = subprocess.run([sys.executable, "-c", program], env=preloaded, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,12 +1,13 @@
 """A GPU that a server has opened, and the stores on it."""
 
+import atexit
 import gc
 import math
 import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Gpu(Device):
         self._lock = threading.Lock()
         self._failure: str | None = None
         self._unused: list[Any] = []
+        atexit.register(self._enter_for_good)
         try:
             with self._context:
                 self._lanes = Lanes(chunk)
@@ -91,6 +93,11 @@ class Gpu(Device):
             )
         weakref.finalize(owner, self._unused.append, allocated)
         return allocated
+
+    def _enter_for_good(self) -> None:
+        """As the process ends, Numba frees what is left, and the driver may refuse that outside the context."""
+        with suppress(Exception):
+            self._context.__enter__()
 
 
 class GpuStore(Store):
