@@ -23,9 +23,11 @@ SERVER = ("server", "--listen=127.0.0.1:0", "--linger=0")
 class Training:
     """Adam through a job, beside Adam in this process."""
 
-    def __init__(self, address):
+    def __init__(self):
         self.rule, self.random, self.steps = named("adam", {}), np.random.default_rng(0), 0
         self.scalars, self.state = self.rule.scalars(0), np.zeros((4, SIZE), np.float32)
+
+    def join(self, address):
         self.control = Control("The test", [Address.parse(address)], DEADLINE)
         self.client = Client(address, timeout=DEADLINE)
         self.client.declare({"w": np.zeros(SIZE)}, "adam", learning_rate=0.1)
@@ -64,7 +66,8 @@ def test_shards_move_between_gpu_and_cpu_servers_and_through_a_checkpoint(comman
     saved = ("--checkpoint-dir=saved", "--report=report.json")
     first = commands.heteps(*SERVER, f"--cluster={cluster}", "--name=host-0", *saved)
     card = commands.heteps(*SERVER, f"--join={first.address}")  # it learns of its group, and its GPU, on joining
-    job = Training(first.address)
+    job = Training()
+    job.join(first.address)
     job.train()
     job.holders(host="cpu", card="cuda:0")
     assert "cuda:0" in commands.heteps("status", first.address).expect(r"card-0 .*\n")[0]
@@ -94,3 +97,15 @@ def test_shards_move_between_gpu_and_cpu_servers_and_through_a_checkpoint(comman
         ("cpu", False),
         ("cuda:0", True),
     ]
+
+
+def test_a_checkpoint_resumes_on_the_other_device(commands):
+    job = Training()
+    for device in ("cuda:0", "cpu", "cuda:0"):
+        server = commands.heteps(*SERVER, f"--device={device}", "--name=only-0", "--checkpoint-dir=saved")
+        job.join(server.address)
+        job.train()
+        job.holders(only=device)
+        job.save(f"after {job.steps}")
+        job.close()
+        assert server.wait() == 0

@@ -1,16 +1,20 @@
 """Shards on a GPU against shards in main memory. `make gpu-test` runs these on hardware, and `make test` simulated."""
 
 import gc
+import re
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from benchmarks import gpu as benchmark
 from heteps import optimizers
 from heteps.errors import HetepsError, Moved, NotFinite, ProtocolError
 from heteps.message import Request
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.servers.copies import Copy
+from heteps.servers.gpu import open_device
 from heteps.servers.shard import Shard
 from tests.gpu.rules import RULES
 from tests.unit.shards import SENDER, as_bytes, assign, pull, push, spec
@@ -152,3 +156,17 @@ def test_memory_is_used_again_and_too_much_is_refused(gpu, simulated):
         del store
         gc.collect()
     gpu.check()
+
+
+def test_capacity_is_the_free_memory_less_a_spare(simulated, monkeypatch):
+    from numba import cuda
+
+    free = SimpleNamespace(free=3 << 30, total=8 << 30)
+    monkeypatch.setattr(type(cuda.current_context()), "get_memory_info", lambda self: free)
+    assert open_device("cuda:0", "This test").memory == (3 << 30) - (256 << 20)
+
+
+def test_the_benchmark_has_a_row_for_each_case(simulated, capsys):
+    benchmark.main(weights=[3, 40], optimizer=["adam"], pushes=1)
+    rows = re.findall(r"\| adam \| (\d+) \w+ \| \S+ \| (\S+) \|", capsys.readouterr().out)
+    assert [size for size, on_gpu in rows if float(on_gpu) > 0] == ["12", "160"]

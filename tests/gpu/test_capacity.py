@@ -1,0 +1,35 @@
+"""A GPU server's weights and state count against its GPU's memory, and its buffers against main memory."""
+
+import pytest
+
+from heteps.errors import HetepsError
+from heteps.layout import Layout, Variable
+from heteps.optimizers.adam import Adam
+from heteps.placement import Capacity, Reserve, place
+
+MIB = 1 << 20
+LAYOUT = Layout([Variable("w", (MIB,), "float32", 4, Adam())])  # 4 MiB, and 12 MiB with its state
+
+
+def card(gpu_memory, memory=1000, **others):
+    return Capacity("card", memory * MIB, device="cuda:0", gpu_memory=gpu_memory * MIB, **others)
+
+
+def test_its_part_follows_its_gpus_memory():
+    on_gpu, on_cpu = place(LAYOUT, [card(100), Capacity("host", 300 * MIB)], workers=1)
+    assert (on_gpu.weight_bytes, on_cpu.weight_bytes) == (MIB, 3 * MIB)
+    assert on_gpu.reason.startswith("GPU memory 100")
+
+
+@pytest.mark.parametrize(("server", "limit"), [(card(3, share=9), "GPU memory 3"), (card(99, 2, share=9), "memory 2")])
+def test_either_memory_limits_it(server, limit):
+    on_gpu, _ = place(LAYOUT, [server, Capacity("host", 300 * MIB, share=1)], workers=1)
+    assert (on_gpu.bytes, on_gpu.buffer_bytes) == (3 * MIB, 2 * MIB)
+    assert on_gpu.reason.startswith(f"full: limited by {limit}")
+
+
+def test_a_checkpoints_snapshot_lies_in_main_memory():
+    assert place(LAYOUT, [card(12, 20)], 1, Reserve(snapshot=True))[0].bytes == 12 * MIB
+    for server in (card(11, 20), card(12, 19)):
+        with pytest.raises(HetepsError, match=r"does not fit.* on GPUs"):
+            place(LAYOUT, [server], 1, Reserve(snapshot=True))
