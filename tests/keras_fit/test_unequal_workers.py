@@ -64,6 +64,11 @@ def test_sync_equals_one_machine(job, name):
         np.testing.assert_allclose(*worker["sync"][name]["losses"], atol=1e-5)
 
 
+def test_a_worker_that_copies_as_on_a_gpu_mixes_with_those_that_do_not(job):
+    assert [worker["copying"]["aliased"] for worker in job.workers] == [[True] * 4, [False] * 4, [True] * 4]
+    assert max(worker["copying"]["distance"] for worker in job.workers) < 1e-5
+
+
 def test_sync_splits_the_batch(job):
     assert [worker["sync sizes"] for worker in job.workers] == [[40] * 10 + [1], [36] * 10, [20] * 10]
 

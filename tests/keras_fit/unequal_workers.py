@@ -6,6 +6,7 @@ import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ import tensorflow as tf
 from keras import callbacks, layers, optimizers
 
 import heteps
+from heteps.workers.keras.mirror import Mirror
 
 EXAMPLES = 1000
 folder = Path(sys.argv[1])
@@ -101,6 +103,22 @@ def sync():
         seen["sync"][name] = {"distance": float(distance), "losses": losses}
     noting(batches := [], sync).fit(NUMBERS[:961], Y[:961], batch_size=96)
     seen["sync sizes"] = list(map(len, batches))
+
+
+def one_worker_copies():
+    """Worker 1 takes the path of a worker on a GPU, while the others' variables live in their buffers."""
+
+    def alias(mirror, index, usual=Mirror._alias):
+        aliased.append(strategy.rank != 1 and usual(mirror, index))
+        return aliased[-1]
+
+    aliased, optimizer = [], lambda: optimizers.SGD(0.05, momentum=0.9)
+    ours, plain = classifier(optimizer, heteps.Strategy(mode="sync")), classifier(optimizer, None)
+    with mock.patch.object(Mirror, "_alias", alias):
+        for model in (ours, plain):
+            model.fit(X, Y, 96, shuffle=False, verbose=0)
+    distance = max(np.abs(a - b).max() for a, b in zip(ours.get_weights(), plain.get_weights(), strict=True))
+    seen["copying"] = {"distance": float(distance), "aliased": aliased}
 
 
 def bounded():
@@ -208,6 +226,7 @@ chief_decides()
 mistakes()
 data_of_every_kind()
 sync()
+one_worker_copies()
 bounded()
 settings()
 writers()
