@@ -78,7 +78,7 @@ class Machine:
         bound = {str(path): path for path in Path("/").iterdir() if path.name not in _OWN and path.is_dir()}
         bound |= {str(path): path for name in ("ld.so.cache", "alternatives") if (path := Path("/etc", name)).exists()}
         bound |= {"/etc/hosts": self._names.path, **mounts}
-        options = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", self.host]
+        options = ["--die-with-parent", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", self.host]
         options += [word for inside, path in bound.items() for word in ("--bind", str(path), inside)]
         options += ["--proc", "/proc", "--dev", "/dev", "--chdir", str(_HERE), "--clearenv"]
         for name, value in {**_IMAGE, "HOSTNAME": self.host, "NO_GCE_CHECK": "true", **variables}.items():
