@@ -6,93 +6,99 @@ import re
 import signal
 import socket
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import pytest
 import yaml
 
 from checks.ray import cluster
+from checks.ray.cluster import Nodes
 from heteps.address import Address
 from heteps.links.control import Control
 from tests.processes import commands as running
-from tests.processes.commands import TRAIN, Commands, until
+from tests.processes.commands import TRAIN, Command, Commands, until
+
+Json = dict[str, Any]
 
 COUNT = str(Path(__file__).with_name("count.py"))
 DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.py")
 
 
 @pytest.fixture(scope="module")
-def ray_cluster():
+def ray_cluster() -> Iterator[Nodes]:
     with cluster.started() as started, pytest.MonkeyPatch.context() as patch:
         patch.setattr(running, "DEADLINE", 150.0)  # two dozen processes start at once
         yield started
 
 
 @pytest.fixture
-def nodes(ray_cluster):
+def nodes(ray_cluster: Nodes) -> Iterator[Nodes]:
     yield ray_cluster
     for name in list(ray_cluster.by_name):
         ray_cluster.remove(name)
 
 
 @pytest.fixture
-def commands(tmp_path):
+def commands(tmp_path: Path) -> Iterator[Commands]:
     started = Commands(tmp_path)
     yield started
     started.kill()
 
 
-def run(commands, nodes, servers, workers, *arguments):
+def run(commands: Commands, nodes: Nodes, servers: Json, workers: Json, *arguments: str) -> Command:
+    """Real nodes share no memory, so these must not either."""
     commands.write("lab.yaml", yaml.safe_dump({"servers": servers, "workers": workers}, sort_keys=False))
     flags = "--on", "ray", "--cluster", "lab.yaml", "--report", "run.json"
-    return commands.heteps("run", *flags, *arguments, env={"RAY_ADDRESS": nodes.address})
+    return commands.heteps("run", *flags, *arguments, env={"RAY_ADDRESS": nodes.address, "HETEPS_LINK": "socket"})
 
 
-def report(commands):
-    return json.loads((commands.folder / "run.json").read_text())
+def report(commands: Commands) -> Json:
+    return dict(json.loads((commands.folder / "run.json").read_text()))
 
 
-def training(job):
+def training(job: Command) -> Json:
     """The status, once every worker has pushed."""
     with closing(Control("The check", [Address.parse(job.address)], 30)) as control:
 
-        def pushed():
-            status = control.ask({"op": "status"})["status"]
-            return status["state"] == "running" and all(worker["pushes"] for worker in status["workers"]) and status
+        def pushed() -> Json | None:
+            status: Json = control.ask({"op": "status"})["status"]
+            return status if status["state"] == "running" and all(w["pushes"] for w in status["workers"]) else None
 
         return until(pushed, job.__repr__)
 
 
-def named(status):
+def named(status: Json) -> dict[str, Json]:
     return {member["name"]: member for member in (*status["servers"], *status["workers"])}
 
 
-def introductions(job):
-    found = defaultdict(list)
+def introductions(job: Command) -> dict[str, list[Json]]:
+    found: dict[str, list[Json]] = defaultdict(list)
     for said in map(json.loads, re.findall(r"^I am (.*)", job.out, re.MULTILINE)):
         found[said.pop("name")].append(said)
     return found
 
 
-def assert_counted(job, epochs):
+def assert_counted(job: Command, epochs: int) -> None:
     assert job.wait() == 0, job
     assert set(re.findall(r"^counts (.*)", job.out, re.MULTILINE)) == {f"[{epochs}.0]"}, job
 
 
-def assert_gone(status):
+def assert_gone(status: Json) -> None:
     pids = [member["pid"] for member in named(status).values()]
     until(lambda: not any(map(alive, pids)), lambda: f"Still running: {list(filter(alive, pids))}")
 
 
-def alive(pid):
+def alive(pid: int) -> bool:
     try:
         return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
 
 
-def test_unequal_groups_get_their_nodes_devices_and_ranks(commands, nodes):
+def test_unequal_groups_get_their_nodes_devices_and_ranks(commands: Commands, nodes: Nodes) -> None:
     nodes.add("gpus", cpus=4, gpus=4, pool="gpus")
     nodes.add("neuron", cpus=3, neuron_cores=4, pool="neuron")
     nodes.add("large", cpus=3, memory=8 * cluster.GIB)
@@ -116,6 +122,7 @@ def test_unequal_groups_get_their_nodes_devices_and_ranks(commands, nodes):
     }
     assert members["big-0"]["weight_bytes"] == pytest.approx(3 * members["small-0"]["weight_bytes"], rel=0.05)
     assert [members[name]["batch_size"] for name in ("cpu-0", "pair-0", "inf-0")] == [10, 40, 20]
+    assert {link for name in said for link in members[name]["links"].values()} == {"socket"}
     assert (said["pair-0"]["OMP_NUM_THREADS"], said["cpu-0"]["OMP_NUM_THREADS"]) == ("2", "1")
 
     gpus = {name: members[name]["devices"].pop("nvidia") for name in ("pair-0", "single-0", "single-1")}
@@ -130,13 +137,13 @@ def test_unequal_groups_get_their_nodes_devices_and_ranks(commands, nodes):
         **dict.fromkeys(("single-0", "single-1"), (shared, "")),
         **dict.fromkeys(cores, ("", "0,1,2,3")),
     }
-    order = [*sorted(gpus, key=gpus.get), "cpu-0", *sorted(cores, key=cores.get)]
+    order = [*sorted(gpus, key=gpus.__getitem__), "cpu-0", *sorted(cores, key=cores.__getitem__)]
     places = [(said[name]["rank"], said[name]["local_rank"], said[name]["node_rank"]) for name in order]
     assert places == [(0, 0, 0), (1, 1, 0), (2, 2, 0), (3, 3, 0), (4, 0, 1), (5, 1, 1)]
     assert_gone(report(commands))
 
 
-def test_keras_trains(commands, nodes):
+def test_keras_trains(commands: Commands, nodes: Nodes) -> None:
     nodes.add("a", cpus=2)
     nodes.add("b", cpus=1)
     job = run(commands, nodes, {"s": {}}, {"fast": {"speed": 2}, "slow": {"speed": 1}}, DIGITS)
@@ -154,7 +161,7 @@ def test_keras_trains(commands, nodes):
         ({"replicas": 3, "gpu": 1}, "the members need 3 GPU in all, and the cluster has 2 GPU"),
     ],
 )
-def test_what_cannot_fit_is_refused(commands, nodes, workers, why):
+def test_what_cannot_fit_is_refused(commands: Commands, nodes: Nodes, workers: Json, why: str) -> None:
     nodes.add("only", cpus=4, gpus=2)
     job = run(commands, nodes, {"s": {}}, {"w": workers}, "--timeout", "20", COUNT, "1")
     assert job.wait() == 1
@@ -163,42 +170,44 @@ def test_what_cannot_fit_is_refused(commands, nodes, workers, why):
     assert refusal.startswith(f"heteps: After 20 s the Ray cluster cannot fit the job: {why}.")
 
 
-def test_a_node_that_comes_in_time(commands, nodes):
+def test_a_node_that_comes_in_time(commands: Commands, nodes: Nodes) -> None:
     job = run(commands, nodes, {"s": {}}, {"w": {}}, COUNT, "1")
     job.expect("cannot fit the job")
     nodes.add("late", cpus=2)
     assert_counted(job, 1)
 
 
-def test_the_loss_of_the_coordinators_node_with_copies(commands, nodes):
+def test_the_loss_of_the_coordinators_node_with_copies(commands: Commands, nodes: Nodes) -> None:
     """Each node holds a server and a worker, and nothing more. The spare one comes after the loss."""
     for name in "abc":
         nodes.add(name, cpus=3, gpus=1)
-    servers, workers = {"s": {"replicas": 3, "cpu": 2, "share": 1}}, {"w": {"replicas": 3, "gpu": 1}}
+    servers = {"big": {"cpu": 2, "share": 2}, "small": {"replicas": 2, "cpu": 2, "share": 1}}
+    workers = {"new": {"gpu": 1, "batch_size": 40}, "old": {"replicas": 2, "gpu": 1, "batch_size": 10}}
     job = run(commands, nodes, servers, workers, "--copies", "2", "--silence", "15", COUNT, "4", "gate")
     before = named(training(job))
-    lost = nodes.name_of(before["s-0"])
-    (worker,) = (name for name in ("w-0", "w-1", "w-2") if nodes.name_of(before[name]) == lost)
+    lost = nodes.name_of(before["big-0"])
+    (worker,) = (name for name in ("new-0", "old-0", "old-1") if nodes.name_of(before[name]) == lost)
     nodes.remove(lost)
     job.expect(f"{worker} was lost with its Ray actor on .*, and starts again")
     job.expect(f"{worker} waits for a Ray node that has room for 1 CPU, 1 GPU")
     nodes.add("spare", cpus=3, gpus=1)
-    for name in ("s-0", worker):
+    for name in ("big-0", worker):
         job.expect(f"{name} has started again")
     commands.write("gate", "")
     assert_counted(job, 4)
     status = report(commands)
     assert (status["lost_updates"], status["copies"]) == (0, 2)
-    assert {nodes.name_of(named(status)[name]) for name in ("s-0", worker)} == {"spare"}
+    assert {nodes.name_of(named(status)[name]) for name in ("big-0", worker)} == {"spare"}
     first, second = introductions(job)[worker]
     assert first == second
     assert_gone({"servers": before.values(), "workers": []})
 
 
-def test_the_loss_of_a_node_that_nothing_replaces(commands, nodes):
+def test_the_loss_of_a_node_that_nothing_replaces(commands: Commands, nodes: Nodes) -> None:
     nodes.add("stays", cpus=2, pool="stays")
     nodes.add("goes", cpus=1, gpus=1)
-    job = run(commands, nodes, {"s": {}}, {"cpu": {}, "gpu": {"gpu": 1}}, COUNT, "3", "gate")
+    workers = {"cpu": {"batch_size": 10}, "gpu": {"gpu": 1, "batch_size": 40}}
+    job = run(commands, nodes, {"s": {}}, workers, COUNT, "3", "gate")
     training(job)
     nodes.remove("goes")
     job.expect("gpu-0 waits for a Ray node")
@@ -208,7 +217,7 @@ def test_the_loss_of_a_node_that_nothing_replaces(commands, nodes):
     assert not any("has not started again" in event["text"] for event in report(commands)["events"])
 
 
-def test_the_loss_of_the_first_servers_node_with_checkpoints(commands, nodes):
+def test_the_loss_of_the_first_servers_node_with_checkpoints(commands: Commands, nodes: Nodes) -> None:
     nodes.add("first", cpus=1, pool="servers")
     nodes.add("workers", cpus=2, pool="workers")
     servers = {"s": {"node_selector": {"pool": "servers"}}}
@@ -227,7 +236,7 @@ def test_the_loss_of_the_first_servers_node_with_checkpoints(commands, nodes):
     assert sum(worker["examples"] for worker in status["workers"]) < 3 * 2000
 
 
-def test_a_killed_worker_starts_again_as_often_as_allowed(commands, nodes):
+def test_a_killed_worker_starts_again_as_often_as_allowed(commands: Commands, nodes: Nodes) -> None:
     nodes.add("only", cpus=3, gpus=2)
     job = run(commands, nodes, {"s": {}}, {"w": {"replicas": 2, "gpu": 1}}, "--max-restarts=1", COUNT, "3", "gate")
     os.kill(named(training(job))["w-1"]["pid"], signal.SIGKILL)
@@ -241,7 +250,7 @@ def test_a_killed_worker_starts_again_as_often_as_allowed(commands, nodes):
     assert first == second
 
 
-def test_a_scripts_error_is_shown_once(commands, nodes):
+def test_a_scripts_error_is_shown_once(commands: Commands, nodes: Nodes) -> None:
     nodes.add("only", cpus=3)
     job = run(commands, nodes, {"s": {}}, {"w": {"replicas": 2}}, TRAIN, "1000000", "if client.rank: 1 / 0")
     assert job.wait() == 1
@@ -252,7 +261,7 @@ def test_a_scripts_error_is_shown_once(commands, nodes):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_no_member_outlives_the_command(commands, nodes, number):
+def test_no_member_outlives_the_command(commands: Commands, nodes: Nodes, number: signal.Signals) -> None:
     nodes.add("only", cpus=2)
     job = run(commands, nodes, {"s": {}}, {"w": {}}, "--checkpoint-dir=saved", COUNT, "3", "gate")
     status = training(job)
@@ -265,7 +274,7 @@ def test_no_member_outlives_the_command(commands, nodes, number):
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_no_cluster_at_that_address(commands):
+def test_no_cluster_at_that_address(commands: Commands) -> None:
     with socket.socket() as deaf:  # bound, so that nothing else can listen there
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
