@@ -7,15 +7,17 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from heteps import settings
+from heteps import devices, settings
 from heteps.address import Address
 from heteps.cli import options
-from heteps.cluster import ServerGroup
+from heteps.cluster import Cluster, ServerGroup
 from heteps.engines import posts
 from heteps.engines.detection import detect
 from heteps.engines.script import become
+from heteps.engines.task import Task
 from heteps.errors import HetepsError
 from heteps.launch import serving
+from heteps.launch.allotment import Allotment
 from heteps.servers.server import Offer
 
 
@@ -60,7 +62,7 @@ def node(
             f"TF_CONFIG or in a JobSet; or set {settings.NAME} and {settings.ADDRESS}; or use `heteps run`."
         )
     group = posts.group_of(chosen, name)
-    os.environ.update(group.env)
+    os.environ.update(group.env | _devices(task, chosen, name))
     if isinstance(group, ServerGroup):
         post = posts.post_of(task, policy, name)
         post = post._replace(listen=address or post.listen)
@@ -68,6 +70,14 @@ def node(
     _check(script, name)
     addresses = posts.job_addresses(task, chosen, name, policy.deadlines.timeout)
     _run(script, arguments, variables | {settings.NAME: name, settings.ADDRESS: ",".join(map(str, addresses))})
+
+
+def _devices(task: Task | None, cluster: Cluster, name: str) -> dict[str, str]:
+    """Nothing where the engine, or the user who has named this member, hands out the devices that it asks for."""
+    here: list[str] | None = [name]
+    if devices.asked(name, posts.group_of(cluster, name)):
+        here = task.neighbours(cluster) if task and not settings.text(settings.NAME) else None
+    return Allotment(cluster, os.environ, here=here).variables().get(name, {}) if here else {}
 
 
 def _check(script: Path, who: str) -> None:

@@ -1,6 +1,7 @@
 """Engines that give a process only a rank: Horovod's Gloo launcher, Open MPI and Slurm. Each is one row."""
 
 import hashlib
+import re
 import socket
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from heteps.cluster import Cluster
 from heteps.engines.meeting import Meeting
 from heteps.engines.task import EMBEDDED, Environment, Task, number
 from heteps.errors import HetepsError
+
+_SCATTERED = re.compile("^(node|seq|rankfile)|span", re.IGNORECASE)
 
 
 class Launcher(NamedTuple):
@@ -22,6 +25,8 @@ class Launcher(NamedTuple):
     host: str = ""  # what the launcher calls this machine
     needs: str = ""  # without this one the others are left over from something else
     unless: str = ""
+    local_rank: str = ""  # of a launcher that hands out no devices
+    orders: tuple[str, ...] = ()  # any of them may say that ranks go round the machines
 
     def read(self, environment: Environment) -> Task | None:
         present = all(environment.get(variable) for variable in (self.rank, self.size, self.needs) if variable)
@@ -35,6 +40,7 @@ HOROVOD = Launcher(
     here="HOROVOD_LOCAL_SIZE",
     job=("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
     host="HOROVOD_HOSTNAME",
+    local_rank="HOROVOD_LOCAL_RANK",
 )
 OPEN_MPI = Launcher(
     "Open MPI",
@@ -42,6 +48,8 @@ OPEN_MPI = Launcher(
     size="OMPI_COMM_WORLD_SIZE",
     here="OMPI_COMM_WORLD_LOCAL_SIZE",
     job=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),  # up to version 4 the first has only 16 bits
+    local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+    orders=("OMPI_MCA_rmaps_base_mapping_policy", "OMPI_MCA_rmaps_base_ranking_policy"),
 )
 SLURM = Launcher(
     "Slurm",
@@ -58,7 +66,7 @@ class Ranked(Task):
     """Ranks run through the servers and then the workers, in the order of the cluster file."""
 
     def __init__(self, launcher: Launcher, environment: Environment) -> None:
-        self.engine = launcher.title
+        self.engine, self._launcher, self._environment = launcher.title, launcher, environment
         self._rank, self._size = number(environment, launcher.rank), number(environment, launcher.size)
         if self._rank >= self._size:
             raise HetepsError(f"{launcher.rank} is {self._rank}, but {launcher.size} is only {self._size}.")
@@ -91,3 +99,16 @@ class Ranked(Task):
                 f"{len(workers)} worker(s). Start {len(servers) + len(workers)}, or change the cluster."
             )
         return [*servers, *workers][self._rank]
+
+    def neighbours(self, cluster: Cluster) -> list[str] | None:
+        launcher, environment = self._launcher, self._environment
+        if not launcher.local_rank:
+            return None
+        first, count = self._rank - number(environment, launcher.local_rank), number(environment, launcher.here)
+        scattered = any(_SCATTERED.search(environment.get(variable, "")) for variable in launcher.orders)
+        if (scattered and 1 < count < self._size) or not 0 <= first <= self._rank < first + count <= self._size:
+            raise HetepsError(
+                f"To give {self.member(cluster)} its devices, the tasks of a machine must have consecutive ranks. "
+                f"Have {self.engine} fill one machine after another, as it does by default."
+            )
+        return [*cluster.server_members, *cluster.worker_members][first : first + count]

@@ -53,6 +53,10 @@ class Task(ABC):
         """The address that the engine has set aside for this task."""
         return None
 
+    def neighbours(self, cluster: Cluster) -> list[str] | None:
+        """The members on this machine, this one included, where the engine does not hand out devices itself."""
+        return None
+
 
 def groups_of(cluster: Cluster, role: Role) -> dict[str, int]:
     """The sizes of those that have members, in the file's order."""
