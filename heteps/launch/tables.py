@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from heteps.coordinator.figures import devices_text, rate_text, traffic_text
+from heteps.coordinator.figures import devices_text, rate_text, reason_text, traffic_text
 from heteps.coordinator.gauges import PHASES
 from heteps.message import Header
 from heteps.units import show_bytes
@@ -40,7 +40,7 @@ def plan_lines(plan: Header) -> list[str]:
             f"{s['weight_bytes'] / (total or 1):.1%}",
             *([_shown(s.get("table_share"), "{:.1%}".format)] if tables else []),
             *map(show_bytes, (s["bytes"], s["buffer_bytes"])),
-            s["reason"] + (f"; copy on {s['copy_on']}" if s.get("copy_on") else ""),
+            reason_text(s["reason"], s.get("table_share"), s.get("copy_on")),
         ]
         for s in servers
     ]
@@ -95,7 +95,10 @@ def server_lines(status: Header, width: int | None = None) -> list[str]:
         for server in status["servers"]
     ]
     of_tables = [[each["name"], f"{each['rows']:,}", show_bytes(each["bytes"])] for each in tables]
-    return [*_fitted([heads, *rows], width), *(table([["table", "rows", "holds"], *of_tables]) if tables else [])]
+    return [
+        *_fitted([heads, *rows], width),
+        *(["", *table([["table", "rows", "holds"], *of_tables])] if tables else []),
+    ]
 
 
 def status_lines(status: Header, width: int | None = None) -> list[str]:

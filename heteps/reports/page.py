@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from heteps.coordinator.figures import devices_text, rate_text, traffic_text
+from heteps.coordinator.figures import devices_text, rate_text, reason_text, traffic_text
 from heteps.coordinator.gauges import PHASES
 from heteps.reports import axes, charts
 from heteps.reports.reading import Report
@@ -20,7 +20,7 @@ def draw(report: Report) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"bytes": show_bytes, "devices": devices_text, "rate": rate_text, "traffic": traffic_text}
-    environment.filters |= {"count": "{:,}".format, "percent": "{:.0%}".format}
+    environment.filters |= {"count": "{:,}".format, "percent": "{:.0%}".format, "reason": reason_text}
     environment.globals |= {"axes": axes, "BOTTOM": charts.BOTTOM, "LANE": charts.LANE}
     epochs = report.epochs[-MOST_ROWS:]
     page = environment.get_template("page.html").render(

@@ -19,6 +19,9 @@ from heteps.launch.metrics import Collector
 from heteps.launch.report import as_json
 from heteps.reports import axes, charts, page, reading
 from heteps.testing import Fault, SimulatedCluster
+from heteps.units import show_bytes
+from tests.simulated.jobs import count
+from tests.simulated.tables import counting_rows
 
 SPEEDS = {"fast": 400, "slow": 100}
 MARKUP = "<script>x</script>\"'><img src=x>&amp; {{ 7 * 7 }} [bold]\\n"
@@ -182,3 +185,18 @@ def test_a_narrow_terminal_keeps_the_figures_that_matter(status):
 
 def test_a_process_without_the_job_says_only_that():
     assert samples(None) == {("heteps_reporting",): 0}
+
+
+def test_embedding_tables_show_everywhere():
+    servers = {"big": {"memory": "9Mi"}, "small": {"memory": "3Mi"}}
+    with counting_rows(width=250):
+        status = count(SimulatedCluster({"servers": servers, "workers": {"w": {}}}), examples=1200, epochs=1).report
+    big = status["servers"][0]
+    held, text, found = show_bytes(big["table_bytes"]), "\n".join(tables.status_lines(status)), samples(status)
+    assert big["table_share"] == pytest.approx(0.75, abs=0.03)
+    assert re.search(rf"^big-0 .*% +{big['table_share']:.1%} ", "\n".join(tables.plan_lines(status)), re.MULTILINE)
+    assert "only rows" in tables.plan_lines(status)[3] and "unused" not in Page(status).text
+    for shown in (text, Page(status).text):
+        assert re.search(r"counters\s+1,200\s", shown) and held in shown
+    assert found["heteps_table_rows", "counters"] == 1200
+    assert found["heteps_server_table_bytes", "big-0"] == pytest.approx(0.75 * 1200 * 1020, rel=0.1)
