@@ -39,8 +39,9 @@ class Link:
 
     def patience(self, seconds: float) -> None:
         """Set how long the following calls may go without a byte moving."""
-        self._timeout = seconds
-        self._stream.patience(seconds)
+        if seconds != self._timeout:
+            self._timeout = seconds
+            self._stream.patience(seconds)
 
     def send(self, request: Request) -> None:
         if self._greet:

@@ -21,6 +21,8 @@ from heteps.message import Buffer
 AVAILABLE = sys.platform == "linux" and hasattr(os, "memfd_create")
 _MAPPED = b"\1"
 _MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
 _PEER = struct.Struct("iII")  # process, user, group
 
 
@@ -32,10 +34,11 @@ class Segment:
             raise OSError("shared memory needs Linux")
         self._file = os.memfd_create("heteps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self._file)
-        _reserve(self._file, size)
-        # Only the addresses are mmap's own. Given the file, it would keep it alive after `renew`.
-        self.bytes = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-        _map_over(self.bytes, self._file)
+        self._pages = _addresses(size if size < _HUGE_PAGE // 8 else size + -size % _HUGE_PAGE)
+        _reserve(self._file, self._pages.size)
+        _map_over(self._pages, self._file)
+        _prefer_huge_pages(self._pages)
+        self.bytes = self._pages[:size]
         self._offered: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     def renew(self) -> None:
@@ -45,13 +48,14 @@ class Segment:
         would read stale bytes. With no room for a second copy this raises OSError, and changes nothing.
         """
         with open(os.memfd_create("heteps", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb") as fresh:
-            _reserve(fresh.fileno(), self.bytes.size)
+            _reserve(fresh.fileno(), self._pages.size)
             fresh.write(self.bytes.data)
             fresh.flush()
             for connection in list(self._offered):
                 hang_up(connection)
-            _map_over(self.bytes, fresh.fileno())
+            _map_over(self._pages, fresh.fileno())
             os.dup2(fresh.fileno(), self._file, inheritable=False)
+        _prefer_huge_pages(self._pages)
 
     def offer(self, connection: socket.socket) -> None:
         """Have the server at the other end map this segment."""
@@ -92,9 +96,10 @@ def accept(connection: socket.socket) -> Buffer:
     try:
         if not files or not fcntl.fcntl(files[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise ConnectionError("no sealed memory was offered")
-        if not os.fstat(files[0]).st_size:
+        if not (size := os.fstat(files[0]).st_size):
             raise ConnectionError("the memory that was offered is empty")
-        shared = np.frombuffer(mmap.mmap(files[0], 0), np.uint8)
+        shared = _addresses(size)
+        _map_over(shared, files[0])
     finally:
         for file in files:
             os.close(file)
@@ -105,6 +110,18 @@ def accept(connection: socket.socket) -> Buffer:
 def _reserve(file: int, size: int) -> None:
     os.posix_fallocate(file, 0, size)  # fail here, and not with SIGBUS in mid-step
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+
+
+def _addresses(size: int) -> Buffer:
+    """They begin on a huge page. Only they are mmap's own: given a file, it would keep it alive after `renew`."""
+    block = np.frombuffer(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + size]
+
+
+def _prefer_huge_pages(memory: Buffer) -> None:
+    """Every step crosses all of it several times. A kernel before Linux 6.1, or short of such pages, declines."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size), _MADV_COLLAPSE)
 
 
 def _map_over(memory: Buffer, file: int) -> None:

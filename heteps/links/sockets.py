@@ -8,6 +8,7 @@ from contextlib import suppress
 from heteps.message import pieces
 
 _DRAIN_BYTES = 64 << 10
+_AHEAD_BYTES = 4 << 10  # a shorter read takes this much, so that a header costs one system call
 _MOST_PARTS = 512  # under every system's limit for one sendmsg
 
 
@@ -18,12 +19,15 @@ class SocketStream:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket = connection
-        self._reader = connection.makefile("rb")
+        self._ahead = memoryview(b"")
 
     def write(self, parts: Sequence[memoryview]) -> None:
         if isinstance(self._socket, ssl.SSLSocket):  # which has no sendmsg
             for piece in pieces(parts):
                 self._socket.sendall(piece[0] if len(piece) == 1 else b"".join(piece))
+            return
+        if len(parts) == 1 and len(parts[0]) <= _AHEAD_BYTES:
+            self._socket.sendall(parts[0])
             return
         left = list(parts)
         while left:
@@ -34,10 +38,13 @@ class SocketStream:
                 left[0] = left[0][sent:]
 
     def readinto(self, target: memoryview, /) -> int | None:
-        try:
-            return self._reader.readinto1(target)
-        except ValueError:  # closed by another thread
-            return 0
+        if not (ahead := self._ahead):
+            if len(target) >= _AHEAD_BYTES:
+                return self._socket.recv_into(target)
+            ahead = memoryview(self._socket.recv(_AHEAD_BYTES))
+        count = min(len(target), len(ahead))
+        target[:count], self._ahead = ahead[:count], ahead[count:]
+        return count
 
     def drain(self) -> None:
         """Write no more, and drop what still comes. A caller in mid-request would else miss why it was refused."""
@@ -51,7 +58,6 @@ class SocketStream:
 
     def close(self) -> None:
         hang_up(self._socket)
-        self._reader.close()
         self._socket.close()
 
 
