@@ -23,6 +23,7 @@ TLS_MUTUAL = "HETEPS_TLS_MUTUAL"
 TLS_NAME = "HETEPS_TLS_NAME"
 
 LINKS = ("shm", "socket", "grpc")
+COMPRESSIONS = ("none", "bf16", "int8")
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_BUFFERS = 8
 
@@ -58,6 +59,14 @@ def link() -> str | None:
     if value not in (*LINKS, "auto"):
         raise HetepsError(f"{LINK}={value} is not a link. {suggestion(value, (*LINKS, 'auto'))}")
     return None if value == "auto" else value
+
+
+def compression() -> str | None:
+    """How this worker's gradients are rounded on their way, if at all."""
+    value = (text(COMPRESSION) or "none").lower()
+    if value not in COMPRESSIONS:
+        raise HetepsError(f"{COMPRESSION}={value} is not a compression. {suggestion(value, COMPRESSIONS)}")
+    return None if value == "none" else value
 
 
 def timeout(given: float | None = None) -> float:

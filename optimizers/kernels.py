@@ -9,6 +9,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from heteps import cores
+
 F = TypeVar("F", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
 Factors = tuple[np.float32, ...]
@@ -64,19 +66,27 @@ def move(weight: np.float32, direction: np.float32, fresh: np.float32, motion: M
     return weight, weight - along * direction - towards * fresh
 
 
-@kernel
 def all_finite(bits: NDArray[np.uint32]) -> bool:
     """Whether no float32, given as its bits, is NaN or infinite."""
-    worst = np.uint32(0)
+    return all(cores.across(bits.size, _all_finite, bits))
+
+
+def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
+    """`all_finite` and a copy, in one pass."""
+    return all(cores.across(bits.size, _copy_finite, bits, target))
+
+
+@kernel
+def _all_finite(start: int, stop: int, bits: NDArray[np.uint32]) -> bool:
+    worst, bits = np.uint32(0), bits[start:stop]
     for i in range(bits.size):
         worst = max(worst, np.uint32(bits[i] & _EXPONENT))
     return bool(worst != _EXPONENT)
 
 
 @kernel
-def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
-    """`all_finite` and a copy, in one pass."""
-    worst = np.uint32(0)
+def _copy_finite(start: int, stop: int, bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
+    worst, bits, target = np.uint32(0), bits[start:stop], target[start:stop]
     for i in range(bits.size):
         target[i] = bits[i]
         worst = max(worst, np.uint32(bits[i] & _EXPONENT))

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from heteps import cores
 from heteps.optimizers.kernels import ZERO, Element, Factors, Floats, Motion, bound, kernel, piece
 
 ABSENT = -1
@@ -38,7 +39,7 @@ class Sweep(NamedTuple):
 
 
 def sweep(job: Sweep, weights: Floats, slots: Floats, gradient: Floats, reply: Floats) -> None:
-    _for_cpu(_dense, job.formula)(job.factors, job.motion, job.keep, job.overwrite, weights, slots, gradient, reply)
+    cores.across(weights.size, _for_cpu(_dense, job.formula), *job[1:], weights, slots, gradient, reply)
 
 
 def sweep_rows(job: Sweep, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:
@@ -101,6 +102,8 @@ def _advance(
 
 
 def _dense(
+    start: int,
+    stop: int,
     factors: Factors,
     motion: Motion,
     keep: np.float32,
@@ -110,7 +113,8 @@ def _dense(
     gradient: Floats,
     reply: Floats,
 ) -> None:
-    update(range(weights.size), factors, motion, keep, overwrite, weights, slots, gradient, reply)
+    """A loop over signed indices is not vectorised: they might count from the end."""
+    update(range(np.uint64(start), np.uint64(stop)), factors, motion, keep, overwrite, weights, slots, gradient, reply)
 
 
 def _sparse(factors: Factors, motion: Motion, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:

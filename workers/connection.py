@@ -36,6 +36,7 @@ class Connection:
     session_type, protocol_type = Session, Protocol
 
     def __init__(self, addresses: Sequence[Address], name: str | None, timeout: float) -> None:
+        compression = settings.compression()
         self._runner, self._heart = Runner(), Runner()
         self._closed = False
         self._lock = threading.RLock()  # TensorFlow looks up rows from threads of its own
@@ -44,6 +45,7 @@ class Connection:
         self._session = self.session_type(self._line, origin | {"devices": devices.own()}, self._links)
         self._kinds: Header = {}
         self.protocol = self.protocol_type(self._session)
+        self.protocol.compression = compression
         self.statistics = self._session.statistics
         try:
             self.run(self._session.join())

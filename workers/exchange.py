@@ -48,7 +48,8 @@ class Exchange:
         self.session = session
         self.routes = Routes(session)
         self.reference = 0
-        self.staleness = 0.0  # of the last push. While it is 0, the reply held the true weights
+        self.compression: str | None = None  # the codec of gradients. With one, replies come as bf16
+        self.exact = True  # whether the last reply held the true weights
         self.clocks: list[list[int]] = []  # of each shard and optimizer, when this worker's weights were sent
         self._replaying = False  # the job has passed this part of the script, so pushes are dropped
         self._redrawn = False  # and so they are for a batch that another worker has drawn before
@@ -65,7 +66,7 @@ class Exchange:
     def pull(self, *, frozen: bool = True) -> Steps[None]:
         """The true weights, into the buffer. The next push counts its staleness from here."""
         self.clocks = yield from self._transfer("pull", 0, frozen=frozen)
-        self.staleness = 0.0
+        self.exact = True
 
     def peek(self, row: int) -> Steps[bool]:
         """One row of what is pushed, with no effect on staleness. Returns whether the shards are still there.
@@ -119,14 +120,16 @@ class Exchange:
                 yield from self._rejoin()
                 continue
             self.session.pushed, self.session.statistics["pushes"] = True, replies[0]["pushes"]
+            staleness = 0.0
             if update.rate is not None:
                 for shard, reply in replies.items():
                     self.clocks[shard][update.optimizer] = reply["clock"]
-                self.staleness = max(reply["staleness"] for reply in replies.values())
+                    staleness = max(staleness, reply["staleness"])
+                self.exact = not (staleness or self.compression)
             if batch:
                 batch.of.counted = min(reply["counted"] for reply in replies.values())
                 batch.of.seen = 0 if update.rate is None else batch.of.counted
-            self.session.meter.pushed(update.examples, self.staleness)
+            self.session.meter.pushed(update.examples, staleness)
             return
 
     def _rejoin(self) -> Steps[None]:
@@ -161,8 +164,19 @@ class Exchange:
             if spread:
                 header["rows"] = spread.listed(shard)
                 gradients = gradients + spread.buffers(shard, [gradient for _, _, gradient in update.rows])
-            requests[shard] = Request(header, gradients, () if "round" in header else weights)
+            request = Request(header, gradients, () if "round" in header else weights)
+            requests[shard] = self._compressed(request, self.compression) if self.compression else request
         return requests
+
+    def _compressed(self, push: Request, codec: str) -> Request:
+        """Deltas, corrections and rows stay exact, and so does a reply that must hold the true weights."""
+        codecs, sections = {}, self.buffers.layout.sections
+        for number, section in enumerate(push.header["sections"]):
+            if isinstance(sections[section].rule, Optimizer):
+                codecs[number] = codec
+                if push.into and push.header["ahead"]:
+                    codecs[len(push.buffers) + number] = "bf16"
+        return push._replace(codecs=codecs)
 
     def _push_header(self, update: Update, batch: Batch | None) -> Header:
         weight = self.reference if batch and batch.lone else update.weight or update.examples

@@ -5,12 +5,12 @@ from dataclasses import replace
 from benchmarks.speed import heteps_job, machines
 from benchmarks.speed.results import Turns, number, share, table, times
 from benchmarks.speed.workloads import SMALL, WORKERS
+from heteps.settings import COMPRESSIONS
 
 _CARDS = {"fast": 400, "middle": 200, "slow": 100}  # megabits a second
 _CROWD = 8  # workers: each waits for its reply, so it takes several to fill a link in both directions
 _PACES = {"fast": 4000, "middle": 2000, "slow": 1000}  # examples a second
 _SLOW_CARD = 100
-_COMPRESSIONS = ("none", "bf16", "int8")
 
 
 def cards(turns: Turns) -> str:
@@ -55,10 +55,10 @@ def compression(turns: Turns) -> str:
     work = replace(SMALL, epoch_steps=100)
     with machines.limited([_SLOW_CARD]) as hosts:
         for _ in turns:
-            for name in _COMPRESSIONS:
+            for name in COMPRESSIONS:
                 fleet, env = heteps_job.equal_workers(WORKERS, work), {"HETEPS_COMPRESSION": name}
                 with heteps_job.job({"server": {}}, fleet, env, hosts) as job:
                     turns.note(f"compression {name}", heteps_job.train(job, work, turns.seconds).steps_per_second)
-    speeds = {name: turns[f"compression {name}"] for name in _COMPRESSIONS}
+    speeds = {name: turns[f"compression {name}"] for name in COMPRESSIONS}
     rows = [[f"`{name}`", number(speed), f"{speed / speeds['none']:.2f}x"] for name, speed in speeds.items()]
     return table(("`HETEPS_COMPRESSION`", f"Steps a second at {_SLOW_CARD} Mbit/s", "Against `none`"), rows)

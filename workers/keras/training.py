@@ -176,7 +176,7 @@ class Training:
     def _true_weights(self, where: str) -> Iterator[None]:
         """Show the true weights for a while, and then go back to those that the next gradient is computed on."""
         pushed = self._buffers.weight_bytes[: self._buffers.layout.pushed_size]
-        ahead = pushed.copy() if self._protocol.staleness or self._sync else None
+        ahead = pushed.copy() if self._sync or not self._protocol.exact else None
         if ahead is not None:
             self._run(self._protocol.peek(0))
         self._mirror.refresh()
