@@ -30,6 +30,7 @@ MAX_BUFFERS = 1 << 16
 TRANSFER_BYTES = 4 << 20  # the most that one read or assignment moves
 PIECE_BYTES = 1 << 20  # the most that a server writes at once, and a chunk of gRPC
 
+_MOST_KNOWN = 256
 _PREFIX = struct.Struct("<4sHI")  # magic, version, length of the header
 
 
@@ -160,6 +161,7 @@ class Caller:
     def __init__(self, shared: Buffer | None = None) -> None:
         self._shared = range(shared.ctypes.data, shared.ctypes.data + shared.size) if shared is not None else None
         self._awaited: list[_Inline] = []
+        self._known: dict[int, tuple[Buffer, int]] = {}  # shared buffers by their id, each with its offset
 
     def encode(self, request: Request) -> list[memoryview]:
         places, inline = self._locate(request.buffers, request.codecs, 0)
@@ -184,12 +186,20 @@ class Caller:
             if name := codecs.get(number):
                 places.append((buffer.size, name))
                 inline.append(_Inline(buffer, CODECS[name]))
-            elif self._shared and (address := buffer.ctypes.data) in self._shared and buffer.size:
-                places.append((buffer.size, address - self._shared.start))
+            elif self._shared and (known := self._known.get(id(buffer)) or self._find(buffer, self._shared)):
+                places.append((buffer.size, known[1]))
             else:
                 places.append((buffer.size, None))
                 inline.append(_Inline(buffer, None))
         return places, inline
+
+    def _find(self, buffer: Buffer, shared: range) -> tuple[Buffer, int] | None:
+        """NumPy is slow to give an address, and every push has the same buffers."""
+        if not buffer.size or (address := buffer.ctypes.data) not in shared:
+            return None
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        return self._known.setdefault(id(buffer), (buffer, address - shared.start))
 
 
 class Answerer:
@@ -205,19 +215,24 @@ class Answerer:
         self._shared = shared if shared is not None else allocate(0)
         self._room = room
         self._owed: list[_Inline] = []
+        self._last: tuple[list[Any], list[Any], list[Buffer], list[Buffer]] = [], [], [], []  # if all were shared
 
     def decode(self, stream: Readable) -> Request:
         """The next request, once all of it has arrived."""
         match _read_frame(stream):
             case [dict() as header, list() as places, list() as reply_places]:
+                if places == self._last[0] and reply_places == self._last[1]:
+                    return Request(header, *self._last[2:])
                 buffers = self._resolve(header, places + reply_places)
             case [_, list(), list()]:
                 raise _malformed("its header is not a map")
             case _:
                 raise _malformed("it is not a header and two lists of buffers")
         given, into = buffers[: len(places)], buffers[len(places) :]
-        _receive(stream, _inline(places, given))
+        _receive(stream, inline := _inline(places, given))
         self._owed = _inline(reply_places, into)
+        if not (inline or self._owed):
+            self._last = places, reply_places, given, into
         return Request(header, given, into)
 
     def encode(self, reply: Header) -> list[memoryview]:

@@ -32,6 +32,11 @@ def kernel(function: F, **options: Any) -> F:
     return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
 
 
+def tight(function: F) -> F:
+    """A kernel that allocates nothing, and so counts no references: that is slow, and keeps a loop from vectorising."""
+    return kernel(function, _nrt=False)
+
+
 def piece(function: F) -> F:
     """Mark plain Python as a part of kernels. It is compiled with them, for the CPU or for a GPU."""
     _PIECES.add(function)

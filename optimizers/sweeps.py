@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps import cores
-from heteps.optimizers.kernels import ZERO, Element, Factors, Floats, Motion, bound, kernel, piece
+from heteps.optimizers.intrinsics import AHEAD, copy, prefetch
+from heteps.optimizers.kernels import ZERO, Element, Factors, Floats, Motion, bound, piece, tight
 
 ABSENT = -1
+_BLOCK = 1040  # elements: they stay in the first cache, and its slots do not collide there
 STILL: Motion = (ZERO,) * 5
 
 
@@ -43,7 +45,9 @@ def sweep(job: Sweep, weights: Floats, slots: Floats, gradient: Floats, reply: F
 
 
 def sweep_rows(job: Sweep, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:
-    _for_cpu(_sparse, job.formula)(job.factors, job.motion, rows, at, gradient)
+    _, depth, width = rows.shape
+    block = np.empty((depth, max(1, _BLOCK // width) * width), np.float32)
+    _for_cpu(_sparse, job.formula)(job.factors, job.motion, rows, at, gradient.ravel(), block)
 
 
 def specialized(loop: Callable[..., None], formula: Formula, jit: Callable[[Any], Any]) -> FunctionType:
@@ -117,12 +121,25 @@ def _dense(
     update(range(np.uint64(start), np.uint64(stop)), factors, motion, keep, overwrite, weights, slots, gradient, reply)
 
 
-def _sparse(factors: Factors, motion: Motion, rows: Floats, at: NDArray[np.int64], gradient: Floats) -> None:
-    """The formula's places count the weights, which come first in a row."""
-    for n in range(at.size):
-        row = rows[at[n]]
-        for i in range(rows.shape[2]):
-            row[0, i] = _advance(factors, motion, row[0, i], gradient[n, i], row, i)[0]
+def _sparse(
+    factors: Factors, motion: Motion, rows: Floats, at: NDArray[np.int64], gradient: Floats, block: Floats
+) -> None:
+    """Rows are updated side by side in `block`, where the loop is long enough to be vectorised.
+
+    The formula's places count the weights, which come first in a row.
+    """
+    _, depth, width = rows.shape
+    for start in range(0, at.size, block.shape[1] // width):
+        chosen, given = at[start : start + block.shape[1] // width], gradient[start * width :]
+        for n in range(chosen.size):
+            prefetch(rows[at[min(start + n + AHEAD, at.size - 1)]])
+            for slot in range(depth):
+                copy(block[slot, n * width :], rows[chosen[n], slot])
+        for i in range(chosen.size * width):
+            block[0, i] = _advance(factors, motion, block[0, i], given[i], block, i)[0]
+        for n in range(chosen.size):
+            for slot in range(depth):
+                copy(rows[chosen[n], slot], block[slot, n * width : (n + 1) * width])
 
 
 @functools.cache
@@ -133,4 +150,4 @@ def _for_cpu(loop: Callable[..., None], formula: Formula) -> Callable[..., None]
     for source in (formula.element, bound):
         digest.update(Path(inspect.getfile(source)).read_bytes())
     function.__qualname__ = f"{loop.__name__}_{formula.element.__module__.split('.')[-1]}_{digest.hexdigest()[:12]}"
-    return kernel(function, _nrt=False)  # nor is one that counts references to its arrays
+    return tight(function)

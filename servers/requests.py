@@ -1,8 +1,9 @@
 """The form of what a shard may be asked. A header is checked here before anything acts on it."""
 
-from typing import Annotated, Self
+from typing import Annotated, NotRequired
 
-from pydantic import BaseModel, Field, Strict, StrictBool, StrictBytes, ValidationError, model_validator
+from pydantic import Field, Strict, StrictBool, StrictBytes, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from heteps.errors import ProtocolError
 from heteps.message import Header
@@ -12,7 +13,9 @@ Small = Annotated[int, Strict(), Field(ge=0, lt=1 << 31)]
 Text = Annotated[str, Strict(), Field(max_length=256)]
 
 
-class _FromWorker(BaseModel):
+class _FromWorker(TypedDict):
+    """Not a model, which would take three times as long to check."""
+
     job: Text
     plan: Count
     shard: Count
@@ -44,33 +47,31 @@ class _Push(_FromWorker):
     weight: Small
     pulled_at: Count
     ahead: StrictBool
-    corrections: list[tuple[Count, Count, Count]] = []
-    rows: list[tuple[Text, Count]] = []
-    number: Count = Field(-1, alias="pass")
-    ranges: list[tuple[Count, Count]] = []
-    counted: Count = 0
-    round: tuple[Count, Count] = (0, 0)
-    metrics: StrictBytes = b""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if bool(self.ranges) != (self.number >= 0) or ("round" in self.model_fields_set and not self.ranges):
-            raise ValueError("`pass`, `ranges` and `round` do not go together")
-        if len(self.metrics) % 8 or (self.round[1] and not self.examples and self.sections):
-            raise ValueError("its metrics or examples are impossible")
-        return self
+    corrections: NotRequired[list[tuple[Count, Count, Count]]]
+    rows: NotRequired[list[tuple[Text, Count]]]
+    number: NotRequired[Annotated[Count, Field(alias="pass")]]
+    ranges: NotRequired[list[tuple[Count, Count]]]
+    counted: NotRequired[Count]
+    round: NotRequired[tuple[Count, Count]]
+    metrics: NotRequired[StrictBytes]
 
 
-_FORMS: dict[str, type[BaseModel]] = {"push": _Push, "pull": _Transfer, "assign": _Transfer}
-_FORMS |= {"rows": _Rows, "put": _Rows, "scan": _Scan}
+_FORMS = {"push": _Push, "pull": _Transfer, "assign": _Transfer, "rows": _Rows, "put": _Rows, "scan": _Scan}
+_VALIDATORS = {operation: TypeAdapter(form).validator for operation, form in _FORMS.items()}
 OF_WORKERS = tuple(_FORMS)
 READS = ("pull", "rows", "scan")
 
 
 def check(header: Header) -> None:
     try:
-        _FORMS[header["op"]].model_validate(header)
+        _VALIDATORS[header["op"]].validate_python(header)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         where = ".".join(map(str, problem["loc"])) or "header"
         raise ProtocolError(f"A {header['op']} is malformed: {where}: {problem['msg']}.") from None
+    if header["op"] == "push":
+        leased = bool(header.get("ranges"))
+        if leased != ("pass" in header) or ("round" in header and not leased):
+            raise ProtocolError("A push is malformed: `pass`, `ranges` and `round` do not go together.")
+        if len(header.get("metrics", b"")) % 8 or ("round" in header and header["sections"] and not header["examples"]):
+            raise ProtocolError("A push is malformed: its metrics or examples are impossible.")

@@ -136,7 +136,8 @@ class Shard:
         self._check(request)
         clock, applied = self._clocks[push["optimizer"]], self._applied[push["optimizer"]]
         stores, count = [self._stores[section] for section in push["sections"]], len(push["sections"])
-        corrections = self._windows(push.get("corrections", ()), request.buffers[count:])
+        corrected, given = push.get("corrections", ()), request.buffers[count:]
+        corrections = self._windows(corrected, given) if corrected or given else []
         step, leased = _NO_STEP, "pass" in push
         if applied.has(push) if leased else push["sequence"] <= self._sequences.get(push["token"], -1):
             for store, reply in zip(stores, request.into, strict=False):
@@ -145,8 +146,9 @@ class Shard:
         pulled_at = min(push["pulled_at"], clock.examples)  # a shard from a checkpoint may be behind the worker
         if leased and push["weight"] and "round" not in push and clock.too_stale(pulled_at):
             raise Stale(f"A push of {push['worker']} is far staler than the others, and was refused.")
-        if not all(all_finite(buffer.view(np.uint32)) for buffer in request.buffers):
-            raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
+        for buffer in request.buffers:
+            if not all_finite(buffer.view(np.uint32)):
+                raise NotFinite(f"A push of {push['worker']} holds NaN or infinity, and was refused.")
         rows = self.tables.admit(push, of_rows)
         if leased:
             self._add_metrics(push)
@@ -161,8 +163,9 @@ class Shard:
             if push["weight"]:
                 step = clock.advance(push["weight"], pulled_at, push["rate"])
                 self.tables.apply(push["optimizer"], step, rows)
+            step = step if push["ahead"] else step._replace(ahead=False)
             for store, gradient, reply in zip(stores, request.buffers, request.into, strict=False):
-                store.apply(step._replace(ahead=push["ahead"]), gradient, reply)
+                store.apply(step, gradient, reply)
         self._count(push["worker"], push["examples"], step.staleness)
         return {"clock": clock.examples, "staleness": step.staleness, "counted": applied.counted, "pushes": self.pushes}
 

@@ -11,11 +11,12 @@ from heteps.optimizers.kernels import copy_finite
 
 
 class Buffers:
-    """Both lie in `memory`, which has `size(layout)` bytes and may be shared with servers."""
+    """Both lie in `memory`, which may be shared with servers. What it has beyond `size(layout)` bytes is for rows."""
 
     def __init__(self, layout: Layout, memory: Buffer) -> None:
         self.layout = layout
-        self.weight_bytes, self.gradient_bytes = memory[: layout.size], memory[layout.size :]
+        self.weight_bytes, self.gradient_bytes = memory[: layout.size], memory[layout.size : self.size(layout)]
+        self.for_rows = memory[self.size(layout) :]
         self.weights: list[NDArray[Any]] = []
         self.gradients: dict[int, NDArray[np.float32]] = {}  # by position, for the variables that are pushed
         self._bits: dict[int, NDArray[np.uint32]] = {}

@@ -27,6 +27,7 @@ from heteps.workers.session import Session
 T = TypeVar("T")
 
 _HEART_SECONDS = 3.0
+_ROW_BYTES = 8 << 20  # a step that has more sends them through the socket
 _log = logging.getLogger("heteps")
 
 
@@ -55,17 +56,18 @@ class Connection:
         self.position = self._session.position
         self._beating = spawn(self._beat)
 
-    def allocate(self, variables: Sequence[Variable]) -> Buffers:
+    def allocate(self, variables: Sequence[Variable], *, rows: bool = False) -> Buffers:
         """Buffers for a model that is about to be declared. They replace those of the model before."""
         layout, segment = Layout(variables), None
         if not layout.pushed_size:
             raise HetepsError("There is nothing to train: no variable has any elements.")
+        size = Buffers.size(layout) + rows * _ROW_BYTES
         self._runner.share(None)
         if settings.link() in (None, "shm"):
             with suppress(OSError):  # the links then do without
-                segment = Segment(Buffers.size(layout))
+                segment = Segment(size)
         self._runner.share(segment)
-        return Buffers(layout, segment.bytes if segment else allocate(Buffers.size(layout)))
+        return Buffers(layout, segment.bytes if segment else allocate(size))
 
     def run(self, steps: Steps[T]) -> T:
         """A worker that the job has finished without has nothing left to do, and exits with code 0."""

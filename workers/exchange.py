@@ -152,10 +152,13 @@ class Exchange:
         self._sequence += 1
         return {"token": self.session.token, "sequence": self._sequence}
 
+    def _spread(self, wanted: Sequence[tuple[Table, Keys]]) -> Spread:
+        return Spread(self.routes, wanted, self.buffers.for_rows)
+
     def _push_requests(self, update: Update, common: Header) -> dict[int, Request]:
         sections, parts = self._parts_of(update)
         common, requests = {**common, **self._sender(), "sections": sections}, {}
-        spread = Spread(self.routes, [(table, keys) for table, keys, _ in update.rows]) if update.rows else None
+        spread = self._spread([(table, keys) for table, keys, _ in update.rows]) if update.rows else None
         for shard, (gradients, weights) in enumerate(parts):
             header = {**common, "shard": shard, "pulled_at": self.clocks[shard][update.optimizer]}
             if update.corrections:

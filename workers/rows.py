@@ -13,7 +13,6 @@ from heteps.tables.keys import Keys
 from heteps.tables.pieces import Reader
 from heteps.tables.spec import Table
 from heteps.workers.exchange import Exchange
-from heteps.workers.spread import Spread
 
 T = TypeVar("T")
 FirstRows = tuple[Table, Keys, Floats]
@@ -26,7 +25,7 @@ class RowExchange(Exchange):
         """The weights of these rows, in one request to each server that has any. It creates none."""
 
         def ask() -> Steps[list[Floats]]:
-            spread = Spread(self.routes, wanted)
+            spread = self._spread(wanted)
             common = {"op": "rows", **self._sender(), **self._numbered()}
             requests = {
                 shard: Request({**common, "shard": shard, "rows": spread.listed(shard)}, [keys], [spread.room(shard)])
@@ -62,7 +61,7 @@ class RowExchange(Exchange):
         for table, keys, weights in given:
             at, most = 0, max(1, TRANSFER_BYTES // table.row_bytes)
             while at < keys.size and self._follow():
-                spread, values = Spread(self.routes, [(table, keys[at : at + most])]), [weights[at : at + most]]
+                spread, values = self._spread([(table, keys[at : at + most])]), [weights[at : at + most]]
                 common = {"op": "put", **self._sender(), **self._numbered()}
                 requests = {
                     shard: Request(

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.errors import HetepsError
+from heteps.layout import aligned
 from heteps.message import Buffer
 from heteps.optimizers.kernels import Floats
 from heteps.tables.keys import Keys, Places, buckets
@@ -16,8 +17,10 @@ from heteps.workers.routes import Routes
 
 
 class Spread:
-    def __init__(self, routes: Routes, wanted: Sequence[tuple[Table, Keys]]) -> None:
-        self._wanted, count = wanted, len(routes.shards)
+    """Its buffers are cut from `memory` while that lasts, and so hold only until the next one is made."""
+
+    def __init__(self, routes: Routes, wanted: Sequence[tuple[Table, Keys]], memory: Buffer) -> None:
+        self._wanted, self._memory, count = wanted, memory, len(routes.shards)
         self._places: list[Sequence[Places | slice]] = []  # by table, then by shard
         for _, keys in wanted:
             if count == 1:
@@ -37,15 +40,15 @@ class Spread:
         return [(table.id, keys[shard].size) for (table, _), keys in zip(self._wanted, self._keys, strict=True)]
 
     def keys(self, shard: int) -> Buffer:
-        return _end_to_end([keys[shard] for keys in self._keys])
+        return self._end_to_end([keys[shard] for keys in self._keys])
 
     def buffers(self, shard: int, values: Sequence[Floats]) -> list[Buffer]:
         """The shard's keys, and its part of `values`, which has a row for each key of each table."""
         parts = [rows[places[shard]] for rows, places in zip(values, self._places, strict=True)]
-        return [self.keys(shard), _end_to_end(parts)]
+        return [self.keys(shard), self._end_to_end(parts)]
 
     def room(self, shard: int) -> Buffer:
-        return np.empty(4 * sum(self._elements(shard)), np.uint8)
+        return self._cut(4 * sum(self._elements(shard)))
 
     def joined(self, replies: Mapping[int, Buffer]) -> list[Floats]:
         """What the shards have put in their `room`, by table and in the order of its keys."""
@@ -53,18 +56,20 @@ class Spread:
         for shard, reply in replies.items():
             values = reply.view(np.float32)
             for index, count in enumerate(self._elements(shard)):
-                part, places = values[:count].reshape(-1, found[index].shape[1]), self._places[index][shard]
-                if isinstance(places, slice):
-                    found[index] = part
-                else:
-                    found[index][places] = part
+                found[index][self._places[index][shard]] = values[:count].reshape(-1, found[index].shape[1])
                 values = values[count:]
         return found
 
     def _elements(self, shard: int) -> list[int]:
         return [keys[shard].size * table.width for (table, _), keys in zip(self._wanted, self._keys, strict=True)]
 
+    def _end_to_end(self, arrays: Sequence[NDArray[Any]]) -> Buffer:
+        whole = self._cut(sum(array.nbytes for array in arrays))
+        np.concatenate(arrays, axis=None, out=whole.view(arrays[0].dtype))
+        return whole
 
-def _end_to_end(arrays: Sequence[NDArray[Any]]) -> Buffer:
-    whole = arrays[0].ravel() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
-    return whole.view(np.uint8)
+    def _cut(self, size: int) -> Buffer:
+        if size > self._memory.size:
+            return np.empty(size, np.uint8)
+        cut, self._memory = self._memory[:size], self._memory[aligned(size) :]
+        return cut

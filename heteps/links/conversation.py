@@ -83,6 +83,8 @@ class Conversation:
 
 def _ending_small(parts: Sequence[memoryview]) -> list[list[memoryview]]:
     """The pieces of a reply, of which the last is small, because gRPC keeps that one until the next reply."""
+    if len(parts) == 1 and len(parts[0]) <= SMALL_BYTES:
+        return [list(parts)]
     cut = list(pieces(parts))
     if sum(map(len, cut[-1])) > SMALL_BYTES:
         last = cut[-1].pop()

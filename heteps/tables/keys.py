@@ -1,11 +1,12 @@
 """Keys: their hash, the bucket that says which shard has each, and kernels over batches of them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.optimizers.kernels import Floats, kernel
+from heteps.optimizers.kernels import Floats, kernel, tight
 
 Keys = NDArray[np.int64]
 Places = NDArray[np.int64]
@@ -54,7 +55,7 @@ def count_of(ranges: Ranges) -> int:
 def unique(ids: Keys) -> tuple[Keys, Places]:
     """Each id once, in order of appearance, and where each of `ids` is among those. It does not sort."""
     size = 2
-    while size < 2 * ids.size:
+    while size < 4 * ids.size:
         size *= 2
     index, keys, places = np.zeros(size, np.int32), np.empty(ids.size, np.int64), np.empty(ids.size, np.int64)
     count = 0
@@ -73,13 +74,25 @@ def unique(ids: Keys) -> tuple[Keys, Places]:
 def summed(parts: Iterable[tuple[Keys, Floats]]) -> tuple[Keys, Floats]:
     """Rows by key, with those of one key added up."""
     ids, values = (each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True))
-    keys, places = unique(ids)
+    return summed_at(*unique(ids), values)
+
+
+def summed_at(keys: Keys, places: Places, values: Floats) -> tuple[Keys, Floats]:
+    """The same, from what `unique` has given."""
     sums = np.zeros((keys.size, values.shape[1]), np.float32)
     _add(places, values, sums)
     return keys, sums
 
 
-@kernel
+@functools.partial(kernel, fastmath={"reassoc"})
+def sum_of_squares(values: Floats) -> np.float32:
+    total = np.float32(0)
+    for i in range(values.size):
+        total += values[i] * values[i]
+    return total
+
+
+@tight
 def _add(places: Places, values: Floats, sums: Floats) -> None:
     for n in range(places.size):
         target, source = sums[places[n]], values[n]

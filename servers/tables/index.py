@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.optimizers.kernels import Floats, kernel
+from heteps.optimizers.intrinsics import AHEAD, copy, prefetch
+from heteps.optimizers.kernels import Floats, kernel, tight
 from heteps.tables.keys import Keys, Places, mix
 
 Index = NDArray[np.uint32]
@@ -16,19 +17,21 @@ def _home(key: np.int64, size: int) -> np.int64:
     return np.int64(((mix(np.uint64(key)) & np.uint64(0xFFFFFFFF)) * np.uint64(size)) >> np.uint64(32))
 
 
-@kernel
-def find(index: Index, held: Keys, keys: Keys) -> Places:
-    """The first loop has no branch, so the processor waits for many of its reads at once."""
-    places = np.empty(keys.size, np.int64)
+@tight
+def find(index: Index, held: Keys, keys: Keys, places: Places) -> None:
+    """What later keys will need is asked for early, so the processor waits for many reads at once."""
     for n in range(keys.size):
-        places[n] = np.int64(index[_home(keys[n], index.size)]) - 1
+        places[n] = _home(keys[n], index.size)
     for n in range(keys.size):
-        if places[n] != MISSING and held[places[n]] != keys[n]:
-            at = _home(keys[n], index.size)
-            while index[at] and held[index[at] - 1] != keys[n]:
-                at = at + 1 if at + 1 < index.size else np.int64(0)
-            places[n] = np.int64(index[at]) - 1
-    return places
+        if n + 2 * AHEAD < keys.size:
+            prefetch(index[places[n + 2 * AHEAD] :])
+            at = places[n + AHEAD]
+            for entry in index[at : at + 2]:
+                prefetch(held[max(np.int64(entry) - 1, 0) :])
+        at = places[n]
+        while index[at] and held[index[at] - 1] != keys[n]:
+            at = at + 1 if at + 1 < index.size else np.int64(0)
+        places[n] = np.int64(index[at]) - 1
 
 
 @kernel
@@ -41,21 +44,18 @@ def enter(index: Index, held: Keys, start: int, stop: int) -> None:
         index[at] = place + 1
 
 
-@kernel
+@tight
 def read_weights(values: Floats, places: Places, into: Floats) -> None:
     for n in range(places.size):
+        prefetch(values[places[min(n + AHEAD, places.size - 1)]])
         if places[n] != MISSING:
-            row, target = values[places[n], 0], into[n]
-            for i in range(target.size):
-                target[i] = row[i]
+            copy(into[n], values[places[n], 0])
 
 
-@kernel
+@tight
 def move(values: Floats, sources: Places, targets: Places) -> None:
     for n in range(sources.size):
-        source, target = values[sources[n]], values[targets[n]]
-        for i in range(target.size):
-            target[i] = source[i]
+        copy(values[targets[n]], values[sources[n]])
 
 
 @kernel

@@ -10,6 +10,7 @@ from heteps import machine
 from heteps.errors import Full
 from heteps.optimizers.kernels import Floats
 from heteps.servers.tables import index
+from heteps.servers.tables.growing import Growing
 from heteps.tables.keys import Keys, Places, unique
 from heteps.tables.pieces import Piece
 from heteps.units import show_bytes
@@ -30,8 +31,8 @@ class Rows:
         self.depth, self.width, self.count = depth, width, 0
         self.mixed = False  # a shard that is being built shares them, and has added its own
         self.before_writing: Callable[[Places], None] = lambda at: None
-        self._keys, self._stamps = np.zeros(0, np.int64), np.zeros(0, np.int32)
-        self._flat = np.zeros(0, np.float32)
+        self._memories = Growing(np.int64), Growing(np.int32), Growing(np.float32)
+        self._keys, self._stamps, self._flat = (memory.array for memory in self._memories)
         self._index = np.zeros(2, np.uint32)
 
     @property
@@ -44,7 +45,9 @@ class Rows:
         return taken
 
     def find(self, keys: Keys) -> Places:
-        return index.find(self._index, self._keys, keys)
+        places = np.empty(keys.size, np.int64)
+        index.find(self._index, self._keys, keys, places)
+        return places
 
     def reserve(self, more: int) -> None:
         """Raises Full, and changes nothing, if the machine has no memory for so many more rows."""
@@ -100,9 +103,11 @@ class Rows:
         elements = capacity * depth * self.width
         if 4 * elements > _WATCHED_BYTES:
             check_machine(4 * (elements - self._flat.size) + 20 * (capacity - self._keys.size))
-        self._flat.resize(elements, refcheck=False)
-        self._stamps.resize(capacity, refcheck=False)
-        self._keys.resize(capacity, refcheck=False)
+        try:  # the keys come last, since their number is the capacity
+            for memory, size in zip(self._memories[::-1], (elements, capacity, capacity), strict=True):
+                memory.resize(size)
+        finally:
+            self._keys, self._stamps, self._flat = (memory.array for memory in self._memories)
 
     def _reindex(self, rows: int) -> None:
         self._index = np.zeros(2 * rows + 2, np.uint32)  # untouched, and so free, until the old one has gone

@@ -60,6 +60,8 @@ class Mirror:
 
     def constrain(self) -> list[tuple[int, Buffer]]:
         """Apply the variables' constraints, and return what that has added to them."""
+        if not self._constraints:
+            return []
         for index, constraint in self._constraints.items():
             self._variables[index].assign(constraint(self._variables[index].read_value()))
         return self.corrections({index: self._read(index) for index in self._constraints})

@@ -290,8 +290,8 @@ def flat_caller(function: Any) -> Callable[[list[Any]], Any]:
 
 
 def tensor(array: NDArray[Any]) -> Any:
-    """`tf.constant` without its dispatch."""
-    return ops.EagerTensor(array, "")
+    """`tf.constant` without its dispatch. Naming a device, even an empty one, would take four times as long."""
+    return ops.EagerTensor(array, None)
 
 
 def view(tensor: Any) -> NDArray[Any]:

@@ -26,7 +26,7 @@ class Replica:
         self._connection, self._protocol, self._run = connection, connection.protocol, connection.run
         self._optimizers = optimizers
         self.tables = tables = Declared(connection, shared, optimizers)
-        self.buffers = connection.allocate([each.described for each in shared])
+        self.buffers = connection.allocate([each.described for each in shared], rows=bool(tables.offer))
         self.mirror = Mirror(shared, self.buffers)
         self.mirror.capture()
         self._slots: dict[int, list[tuple[Any, NDArray[np.float32]]]] = {}  # by row, each with its place in the buffer

@@ -50,7 +50,7 @@ class Step:
     def __call__(self, iteration: int, arrays: Arrays, *, usual: bool) -> Outcome:
         inputs = [private.tensor(array) for array in (np.array(iteration, self._iteration_type), *arrays)]
         numbers, *rest = self._run(*inputs) if self._model.run_eagerly else self._function(arrays, usual)(inputs)
-        values, count = private.view(numbers), len(self.trained)
+        values, count = private.view(numbers).astype(np.float64), len(self.trained)
         updated, rate, counted = values[:3].tolist()
         gradients = [private.view(gradient) for gradient in rest[:count]]
         logs = dict(zip(self._log_names, rest[count:], strict=True))
@@ -135,9 +135,13 @@ class Step:
         gradients = [values[i] if i in values else tf.zeros(model.weights[i].shape) for i in self.trained]
         self._log_names = list(logs)
         counted = private.raw_iterations(self.optimizer) - iteration
-        numbers = [values.get("updated", 0), values.get("rate", 0), counted, *model.metrics_variables]
-        packed = tf.concat([tf.reshape(tf.cast(number, tf.float64), [-1]) for number in numbers], 0)
-        return [packed, *gradients, *map(tf.convert_to_tensor, logs.values())]
+        numbers = [
+            values.get("updated", 0.0),
+            values.get("rate", 0.0),
+            tf.cast(counted, tf.float32),
+            *model.metrics_variables,
+        ]
+        return [_packed(numbers), *gradients, *map(tf.convert_to_tensor, logs.values())]
 
     def _dense(self, update: private.Update) -> dict[Any, Any]:
         positions = {id(weight.value): index for index, weight in enumerate(self._model.weights)}
@@ -162,6 +166,14 @@ class Step:
         self._carriers[key].assign(value)
         read: Callable[[], Any] = self._carriers[key].read_value
         return read
+
+
+def _packed(numbers: list[Any]) -> Any:
+    """One vector that holds each exactly. Every operation and every output costs microseconds of each step."""
+    tensors = [tf.convert_to_tensor(number) for number in numbers]
+    if all(tensor.dtype == tf.float32 and tensor.shape.rank == 0 for tensor in tensors):
+        return tf.stack(tensors)
+    return tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tensors], 0)
 
 
 def _flatten(logs: dict[str, Any]) -> dict[str, Any]:

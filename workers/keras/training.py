@@ -149,15 +149,17 @@ class Training:
         self._accumulated = max(self._accumulated, examples)
 
         staged = self._mirror.deltas()
-        update = Update(None, examples, counts=outcome.counts, metrics=(outcome.metrics - self._metrics).tobytes())
         if outcome.rate is not None:
             staged += zip(self._step.trained, outcome.gradients, strict=True)
-            update = update._replace(rate=outcome.rate, weight=self._accumulated, corrections=corrections)
-            self._accumulated = 0
-        elif not outcome.counts:  # an overflow
-            self._tables.restart_norms()
-        if rows := self._tables.stage(staged):
-            update = update._replace(rows=rows)
+            weight, self._accumulated = self._accumulated, 0
+        else:
+            weight, corrections = None, []
+            if not outcome.counts:  # an overflow
+                self._tables.restart_norms()
+        rows, metrics = self._tables.stage(staged), (outcome.metrics - self._metrics).tobytes()
+        update = Update(
+            outcome.rate, examples, weight, counts=outcome.counts, metrics=metrics, corrections=corrections, rows=rows
+        )
         self._run(self._protocol.push(update, batch))
         self._metrics = outcome.metrics
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from heteps.errors import Unsupported
 from heteps.optimizers.kernels import Floats
-from heteps.tables.keys import Keys, summed
+from heteps.tables.keys import Keys, Places, sum_of_squares, summed, summed_at
 
 ANCHOR_SIZE = 128
 _MARKS = range(2, ANCHOR_SIZE)  # after the norm, and one element that must stay 0
@@ -36,6 +36,8 @@ class Gradients:
         self._lock = threading.Lock()  # TensorFlow may compute several at once
         self._uses: dict[int, _Use] = {}  # by mark
         self._count = 0
+        none = np.zeros(0, np.int64)
+        self.fetched: tuple[Keys, Keys, Places] = none, none, none  # the last ids, and what `unique` made of them
         self.restart_norm()
 
     def restart_norm(self) -> None:
@@ -45,10 +47,12 @@ class Gradients:
 
     def record(self, ids: Keys, gradient: Floats) -> Floats:
         """Returns the anchor's gradient."""
-        own, marked = summed([(ids, gradient)]), np.zeros(ANCHOR_SIZE, np.float32)
+        fetched, keys, places = self.fetched
+        own = summed_at(keys, places, gradient) if np.array_equal(fetched, ids) else summed([(ids, gradient)])
+        marked = np.zeros(ANCHOR_SIZE, np.float32)
         with self._lock, np.errstate(over="ignore", invalid="ignore"):
             total = summed([*self._total, own]) if self._total else own
-            norm, mark = math.sqrt(np.einsum("ij,ij->", total[1], total[1])), _MARKS[self._count % len(_MARKS)]
+            norm, mark = math.sqrt(sum_of_squares(total[1].ravel())), _MARKS[self._count % len(_MARKS)]
             self._uses[mark], self._count = _Use(*own, norm - self._norm), self._count + 1
             marked[0], marked[mark] = norm - self._norm, _MARK
             if math.isfinite(norm):

@@ -73,9 +73,12 @@ class Handle:
 def look_up(uses: Sequence[tuple[Handle, Keys]]) -> list[Floats]:
     """A row for each id of each use. Each key of a table is fetched once, and all tables together."""
     handles = list(dict.fromkeys(handle for handle, _ in uses))
-    found = {handle: unique(np.concatenate([ids for used, ids in uses if used is handle])) for handle in handles}
-    for handle, (keys, _) in found.items():
+    found = {}
+    for handle in handles:
+        every = np.concatenate([ids for used, ids in uses if used is handle])
+        keys, places = found[handle] = unique(every)
         handle.check(keys)
+        handle.gradients.fetched = every, keys, places
     rows = {handle: handle.local(found[handle][0]) for handle in handles if not handle.connection}
     for connection in {handle.connection for handle in handles if handle.connection}:
         there = [handle for handle in handles if handle.connection is connection]

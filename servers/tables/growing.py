@@ -1,0 +1,32 @@
+"""An array that grows and shrinks without being copied, on huge pages: rows are read in no order."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20
+
+
+class Growing:
+    """No view of `array` may be used after `resize`, which may move it."""
+
+    def __init__(self, dtype: type[np.generic]) -> None:
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        with suppress(OSError):  # the kernel has none
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self.array: NDArray[Any] = np.zeros(0, dtype)
+
+    def resize(self, elements: int) -> None:
+        size = elements * self.array.itemsize
+        try:
+            self._memory.resize(size + -size % _HUGE_PAGE if size > _HUGE_PAGE else max(size, 1))
+        except OSError:
+            raise MemoryError from None
+        # By its address, since mmap refuses to resize while anything has its buffer, such as an old traceback.
+        mapped = (ctypes.c_char * size).from_address(ctypes.addressof(ctypes.c_char.from_buffer(self._memory)))
+        mapped.owner = self._memory  # type: ignore[attr-defined]
+        self.array = np.frombuffer(mapped, self.array.dtype)
