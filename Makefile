@@ -14,16 +14,17 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p heteps -p benchmarks
+	$(BIN)/mypy -p heteps -p benchmarks -p checks
 	$(BIN)/mypy examples
 	$(BIN)/lint-imports --no-cache
 
 wheel-check: .venv/installed
 	bash .ci/wheel-check
 
+# PARTS names some of the parts, such as "links tables".
 bench: .venv/installed
-	$(BIN)/pip install --quiet -e '.[bench]'
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/pip install --quiet -e '.[bench,ray]'
+	$(BIN)/python -m benchmarks.speed $(PARTS)
 
 sizing: .venv/installed
 	$(BIN)/heteps run --workers 3 benchmarks/sizing.py

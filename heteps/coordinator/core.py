@@ -261,7 +261,7 @@ class Coordinator:
         job = self.job
         if job.ended is not None:
             raise self._verdict(None)
-        model = {"model": job.model, "terms": None if known == job.model else job.terms}
+        model: Header = {"model": job.model, "terms": None if known == job.model else job.terms}
         model["tables"] = None if known == job.model else [table.to_wire() for table in job.tables]
         model["ready"] = job.plan.model == job.model >= 0 and not job.declaring
         epochs = len(job.passes) - (job.open_pass is not None)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from heteps.errors import ProtocolError
 from heteps.layout import Layout, Variable
@@ -133,8 +133,9 @@ class Draft:
     def write_rows(self, table: int, piece: Piece) -> None:
         """Tables come in the order that they were given."""
         with self._writing():
-            for place, column in zip(self._tables[table].tensors, piece, strict=True):
-                self._outputs[place.file].write(np.ravel(column).view("uint8").data)
+            columns: list[NDArray[Any]] = [piece.keys, piece.stamps, piece.values]
+            for place, column in zip(self._tables[table].tensors, columns, strict=True):
+                self._outputs[place.file].write(column.ravel().view("uint8").data)
         self._written[table] += piece.keys.size
 
     def commit(self) -> None:

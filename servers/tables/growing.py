@@ -29,4 +29,4 @@ class Growing:
         # By its address, since mmap refuses to resize while anything has its buffer, such as an old traceback.
         mapped = (ctypes.c_char * size).from_address(ctypes.addressof(ctypes.c_char.from_buffer(self._memory)))
         mapped.owner = self._memory  # type: ignore[attr-defined]
-        self.array = np.frombuffer(mapped, self.array.dtype)
+        self.array = np.frombuffer(memoryview(mapped), self.array.dtype)
