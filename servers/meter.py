@@ -14,12 +14,18 @@ class Meter:
         self._in_hand, self._since = 0, now()
         self._received = self._sent = 0
         self._busy = self._queued = 0.0  # seconds with any request in hand, and their sum over the requests
+        # The first request of a kind may compile a kernel. Workers leave that time out, and so must the load.
+        self._kinds: set[str] = set()
+        self._firsts: set[int] = set()
 
     def begin(self, request: Request) -> None:
         """It has fully arrived, and now waits its turn or is applied."""
         if request.buffers or request.into:
             with self._lock:
                 self._advance(1)
+                if (kind := str(request.header.get("op"))) not in self._kinds:
+                    self._kinds.add(kind)
+                    self._firsts.add(id(request))
                 for buffer in request.buffers:
                     self._received += buffer.size
                 for buffer in request.into:
@@ -29,6 +35,7 @@ class Meter:
         if request.buffers or request.into:
             with self._lock:
                 self._advance(-1)
+                self._firsts.discard(id(request))
 
     def reading(self) -> dict[str, float]:
         """Sums that only grow, and the time `at` which they held."""
@@ -39,7 +46,7 @@ class Meter:
 
     def _advance(self, change: int) -> None:
         now = self._now()
-        if self._in_hand:
+        if self._in_hand and not self._firsts:
             self._busy += now - self._since
             self._queued += (now - self._since) * self._in_hand
         self._in_hand, self._since = self._in_hand + change, now

@@ -26,7 +26,9 @@ def test_plan_progress_and_report(commands: Commands) -> None:
     run = commands.heteps("run", "--cluster", commands.write("lab.yaml", LAB), "--report", "run.json", TRAIN, "2")
     assert run.wait() == 0
     assert not [line for line in run.err.splitlines() if "is waiting for" not in line]
-    assert re.search(r"Plan for lab.*big-0 +75.0%.*small-0 +25.0%.*fast-0 +48\nslow-0 +16\n", run.out, re.DOTALL)
+    assert re.search(
+        r"Plan for lab.*big-0 +cpu +75.0%.*small-0 +cpu +25.0%.*fast-0 +48\nslow-0 +16\n", run.out, re.DOTALL
+    )
     assert re.findall(r"^Epoch (\d) +500/500", run.out, re.MULTILINE) == ["1", "2"]
     assert "\x1b" not in run.out
     report = with_bytes(json.loads((commands.folder / "run.json").read_text()))

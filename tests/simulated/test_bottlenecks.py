@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from heteps.coordinator import history
+from heteps.message import Request
+from heteps.servers.meter import Meter
 from heteps.testing import Fault, SimulatedCluster
 from heteps.testing.members import Members
 from heteps.testing.script import Script
@@ -173,6 +175,16 @@ def test_a_server_s_traffic_and_load(monkeypatch):
     assert server["traffic"] == pytest.approx({"received": pushes * BITS / 8, "sent": pushes * BITS / 8}, rel=0.02)
     assert server["load"] == pytest.approx(pushes * 0.004, rel=0.03)
     assert report["servers"][0]["received_bytes"] == pytest.approx(801 * BITS / 8, rel=0.01)
+
+
+def test_compiling_at_the_first_push_is_no_load():
+    meter = Meter(iter([0, 1, 2, 10, 10.5, 11, 11.25, 12]).__next__)
+    first, second, third = (Request({"op": "push"}, [np.zeros(4, "uint8")]) for _ in range(3))
+    for call, request in [(meter.begin, first), (meter.begin, second), (meter.end, first), (meter.end, second)]:
+        call(request)
+    meter.begin(third)
+    meter.end(third)
+    assert meter.reading() == {"at": 12, "busy": 0.75, "queued": 0.75, "received": 12, "sent": 0}
 
 
 def test_steps_longer_than_the_window_still_give_a_rate(monkeypatch):
