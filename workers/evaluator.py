@@ -114,6 +114,7 @@ class Reading(Protocol):
         while (found := (yield from super()._reading(ask))) is None:
             yield from self._until(lambda view: view["ready"], "the job's tables")
             yield from self.routes.follow(self._model)
+            self.buffers = self._reader.buffers  # a Keras evaluator declares none of its own
         return found
 
     def _until(self, reached: Callable[[Header], bool], what: str) -> Steps[Header]:
