@@ -12,6 +12,7 @@ from heteps.message import Header, Request, accepted
 
 _NOTICE_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
+_PAUSE_FOR_EACH = 0.05  # server, after a search that has long been in vain
 _WILDCARDS = ("0.0.0.0", "[::]")
 
 
@@ -111,6 +112,8 @@ class Line:
             pointers = (_beside(address, reply["coordinator"]) for address, reply in heard if reply.get("coordinator"))
             if not (addresses := [pointer for pointer in dict.fromkeys(pointers) if pointer not in addresses]):
                 break
+        if self.job and self.now() - since > self.deadlines.control:  # every member is asking every server
+            yield min(_PAUSE_FOR_EACH * len(self.announced), self.deadlines.control / 4)
         return None
 
     @property
