@@ -40,6 +40,13 @@ class Request(NamedTuple):
     into: Sequence[Buffer] = ()  # what the reply fills, unless it is a refusal
     codecs: Mapping[int, str] = {}  # of the float32 buffers that may be rounded, counting through both lists
 
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of buffers that travel with it, and with its reply."""
+        sizes = [buffer.size for buffer in (*self.buffers, *self.into)]
+        for number, name in self.codecs.items():
+            sizes[number] = CODECS[name].size(sizes[number])
+        return sum(sizes[: len(self.buffers)]), sum(sizes[len(self.buffers) :])
+
 
 class _Inline(NamedTuple):
     """A buffer whose bytes follow the header."""
@@ -233,7 +240,8 @@ class Answerer:
         self._owed = _inline(reply_places, into)
         if not (inline or self._owed):
             self._last = places, reply_places, given, into
-        return Request(header, given, into)
+        codecs = {number: place for number, (_, place) in enumerate(places + reply_places) if isinstance(place, str)}
+        return Request(header, given, into, codecs)
 
     def encode(self, reply: Header) -> list[memoryview]:
         owed, self._owed = self._owed, []

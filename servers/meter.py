@@ -21,15 +21,14 @@ class Meter:
     def begin(self, request: Request) -> None:
         """It has fully arrived, and now waits its turn or is applied."""
         if request.buffers or request.into:
+            received, sent = request.sizes()
             with self._lock:
                 self._advance(1)
                 if (kind := str(request.header.get("op"))) not in self._kinds:
                     self._kinds.add(kind)
                     self._firsts.add(id(request))
-                for buffer in request.buffers:
-                    self._received += buffer.size
-                for buffer in request.into:
-                    self._sent += buffer.size
+                self._received += received
+                self._sent += sent
 
     def end(self, request: Request) -> None:
         if request.buffers or request.into:

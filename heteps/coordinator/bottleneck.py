@@ -107,10 +107,11 @@ def _exchange(servers: Sequence[Header], some: list[Header], workers: list[Heade
             return _found(
                 "link",
                 f"The network of {server['name']} is the bottleneck ({_filled(server):.0%} of its "
-                f"{show_bandwidth(server['bandwidth'])}; exchange takes {part}): add servers, or use larger batches.",
+                f"{show_bandwidth(server['bandwidth'])}; exchange takes {part}): "
+                "add servers, or use larger batches or HETEPS_COMPRESSION.",
             )
     kinds = {kind for worker in some for kind in worker["links"].values()}
-    what, remedy = "The network", "use a faster one, or larger batches"
+    what, remedy = "The network", "use a faster one, larger batches or HETEPS_COMPRESSION"
     if kinds == {"shm"}:
         what, remedy = "Handing over gradients", "use larger batches, or leave the servers more free cores"
     elif "grpc" in kinds:

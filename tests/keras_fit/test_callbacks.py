@@ -128,3 +128,16 @@ def test_swap_ema_weights(strategy, swap_on_epoch):
 
     swap = lambda: [callbacks.SwapEMAWeights(swap_on_epoch)]  # noqa: E731
     assert_trains_like_keras(strategy, build, callbacks=swap, validation_split=0.2)
+
+
+def test_under_compression_callbacks_still_see_the_true_weights(strategy, monkeypatch):
+    monkeypatch.setattr(strategy._connection.protocol, "compression", "bf16")
+    seen = []
+
+    def train(model):
+        look = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(model.get_weights()[0]))
+        model.fit(X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[look])
+
+    plain, ours = both(strategy, lambda: mlp("sgd"), train)
+    np.testing.assert_array_equal(seen[-1], ours.get_weights()[0])
+    assert 0 < np.abs(seen[-1] - plain.get_weights()[0]).max() < 1e-4  # rounding the weights would move them by 1e-3

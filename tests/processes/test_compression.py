@@ -20,18 +20,19 @@ def pushed(monkeypatch, compression, link, times=1):
     monkeypatch.setenv("HETEPS_COMPRESSION", compression)
     monkeypatch.setenv("HETEPS_LINK", link)
     with job([2, 1]) as running:
-        return running.run(script)[0]
+        return *running.run(script)[0], sum(server["received_bytes"] for server in running.report()["servers"])
 
 
 @pytest.mark.parametrize("link", ["shm", "socket", "grpc"])
 def test_bf16_rounds_gradients_and_replies_and_never_the_true_weights(monkeypatch, link):
-    reply, true = pushed(monkeypatch, "bf16", link)
+    reply, true, _ = pushed(monkeypatch, "bf16", link)
     np.testing.assert_array_equal(true, START - bf16(GRADIENT))
     np.testing.assert_array_equal(reply, bf16(true))
 
 
 def test_the_errors_of_int8_average_out(monkeypatch):
-    reply, true = pushed(monkeypatch, "int8", "socket", times=100)
+    reply, true, received = pushed(monkeypatch, "int8", "socket", times=100)
+    assert received < 0.3 * 100 * GRADIENT.nbytes
     error, level = np.abs((START - true) / 100 - GRADIENT), np.abs(GRADIENT).max() / 127
     assert level / 100 < error.mean() < level / 20  # rounding to the nearest would give about a fifth
     np.testing.assert_array_equal(reply, bf16(true))
