@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 export NO_GCE_CHECK := true
 
-.PHONY: demo test lint wheel-check bench accuracy movielens sizing prediction convergence faults sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence faults sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
 	$(BIN)/python examples/check_report.py run.json
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not long"
+
+test-long: .venv/installed
+	$(BIN)/pytest -m long
 
 lint: .venv/installed
 	$(BIN)/ruff check .

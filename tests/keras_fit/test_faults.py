@@ -50,6 +50,7 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert EXAMPLES < json.loads(Path("report.json").read_text())["workers"][0]["examples"] < 2 * EXAMPLES
 
 
+@pytest.mark.long
 def test_a_custom_loop(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     counts = np.array(interrupted_and_resumed("loop")[0]["counts"]).round()

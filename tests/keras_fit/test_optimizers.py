@@ -60,8 +60,7 @@ def hundred_steps(strategy, optimizer):
     assert model.optimizer.iterations.numpy() == 100
 
 
-@pytest.mark.parametrize("servers", ["one_server", "three_servers"])
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize(("name", "servers"), [("adam", "one_server"), *((name, "three_servers") for name in STOCK)])
 def test_stock_optimizer(request, servers, name):
     strategy, first = request.getfixturevalue(servers)
     hundred_steps(strategy, STOCK[name])

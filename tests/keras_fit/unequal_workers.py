@@ -124,11 +124,10 @@ def one_worker_copies():
 def bounded():
     bounded = heteps.Strategy(mode="bounded", max_staleness=1.5)
     model, staleness = noting(batches := [], bounded, pause=0.03 if strategy.rank == 2 else 0), []
-    watch = callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: staleness.append(bounded._connection.protocol.staleness)
-    )
+    meter = bounded._connection.protocol.session.meter
+    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: staleness.append(meter.reading()["staleness"]))
     model.fit(NUMBERS, Y, batch_size=32, epochs=2, callbacks=[watch])
-    seen["bounded"] = {"batches": batches, "staleness": max(staleness)}
+    seen["bounded"] = {"batches": batches, "staleness": round(np.diff(staleness).max(), 6)}
 
 
 def settings():
