@@ -99,6 +99,24 @@ def _copy_finite(start: int, stop: int, bits: NDArray[np.uint32], target: NDArra
 
 
 @kernel
+def same_bytes(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
+    """NumPy would make an array as large as these to say so."""
+    differing = np.uint8(0)
+    for i in range(min(first.size, second.size)):
+        differing = np.uint8(differing | (first[i] ^ second[i]))
+    return bool(first.size == second.size and not differing)
+
+
+@kernel
+def checksum(bits: NDArray[np.uint32]) -> np.uint64:
+    """At the speed of memory. Any one word that changes, changes it."""
+    total = np.uint64(0)
+    for i in range(bits.size):
+        total += np.uint64(bits[i]) * np.uint64(np.uint32(2 * i + 1))
+    return total
+
+
+@kernel
 def blend(mean: Floats, values: Floats, part: np.float32) -> None:
     """Move a running mean that `part` of the way to `values`."""
     for i in range(mean.size):

@@ -95,8 +95,11 @@ class Protocol(RowExchange):
         opening: Header = reply["opening"]
         return opening
 
-    def synchronize(self, *, changed: bool, stop: bool = False) -> Steps[bool]:
-        """Give everyone the chief's weights, if a script has `changed` its buffer. Returns whether anyone stops."""
+    def synchronize(self, *, changed: bool, stop: bool = False) -> Steps[tuple[bool, bool]]:
+        """Give everyone the chief's weights, if a script has `changed` its buffer.
+
+        Returns whether anyone stops, and whether the buffer was written.
+        """
 
         def upload(opening: Header) -> Steps[Header]:
             if writes := changed or opening["offer"]["changed"]:  # a chief that was lost may have sent a part
@@ -104,9 +107,9 @@ class Protocol(RowExchange):
             return {"changed": writes}
 
         reply = yield from self.call("share", {}, {"stop": stop, "changed": changed}, Duty("weights", upload))
-        if changed or reply["result"]["changed"]:
+        if pulls := bool(changed or reply["result"]["changed"]):
             yield from self.pull()
-        return bool(reply["opening"]["stop"])
+        return bool(reply["opening"]["stop"]), pulls
 
     def open_pass(self, terms: Header, seed: int, order: int | None = None) -> Steps[Pass]:
         """`order` is a fingerprint of the data, which is compared between workers."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from heteps.message import Buffer
+from heteps.optimizers.kernels import same_bytes
 from heteps.optimizers.plain import AddDelta
 from heteps.workers.buffers import Buffers
 from heteps.workers.keras import private
@@ -91,7 +92,7 @@ class Mirror:
         value, held = self._read(index), self._buffers.weights[index]
         if index in self._aliased:
             return value.ctypes.data == held.ctypes.data
-        return np.array_equal(value.reshape(-1).view(np.uint8), held.reshape(-1).view(np.uint8))
+        return same_bytes(value.reshape(-1).view(np.uint8), held.reshape(-1).view(np.uint8))
 
     def _alias(self, index: int) -> bool:
         variable, held = self._variables[index], self._buffers.weights[index]

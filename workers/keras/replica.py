@@ -1,6 +1,5 @@
 """This worker's copy of variables and optimizers whose true state is on the servers."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.message import Header
+from heteps.optimizers.kernels import checksum
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
 from heteps.workers.keras.mirror import Mirror
@@ -61,8 +61,9 @@ class Replica:
 
     def synchronize(self, *, stop: bool = False) -> bool:
         """Give everyone the chief's weights, if its script has changed them. Returns whether anyone says `stop`."""
-        stop = self._run(self._protocol.synchronize(changed=self.mirror.capture(), stop=stop))
-        self.mirror.load()
+        stop, pulled = self._run(self._protocol.synchronize(changed=self.mirror.capture(), stop=stop))
+        if pulled:
+            self.mirror.load()
         return stop
 
     def set_iterations(self, counts: Sequence[int]) -> None:
@@ -85,11 +86,11 @@ class Replica:
         """Whether the script has written to the optimizers' slots since they were declared or fetched."""
         return self._checksum() != self._fetched
 
-    def _checksum(self) -> list[int]:
+    def _checksum(self) -> list[np.uint64]:
         slots = (slot for row in self._slots.values() for slot, _ in row if slot is not None)
         # SwapEMAWeights swaps the averages with the weights, and back to within rounding.
         own = (slot for slot in slots if not slot.name.endswith("_average"))
-        return [zlib.crc32(np.ravel(private.view(slot.value.read_value())).data) for slot in own]
+        return [checksum(np.ravel(private.view(slot.value.read_value())).view(np.uint32)) for slot in own]
 
     def _stage_slots(self) -> Iterator[int]:
         for row, slots in self._slots.items():
