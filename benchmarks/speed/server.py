@@ -26,11 +26,12 @@ def measure(turns: Turns) -> str:
     for _ in turns:
         _footprint(turns, seconds)
         for clients in _CLIENTS:
-            costs, _ = _push(_SMALL, seconds, clients=clients)
+            costs, _ = _push(_SMALL, turns.seconds, clients=clients)
             turns.note(f"{clients} clients, server us", 1e6 * costs[0].server_seconds / sum(c.pushes for c in costs))
         for variables in _VARIABLES:
-            (cost,), _ = _push(_SMALL, seconds, variables=variables, whole=True)
+            (cost,), _ = _push(_SMALL, seconds, variables=variables)
             turns.note(f"{variables} variables, server us", 1e6 * cost.server_seconds / cost.pushes)
+            (cost,), _ = _push(_SMALL, seconds, variables=variables, whole=True)
             turns.note(f"{variables} variables, whole us", 1e6 * cost.seconds / cost.pushes)
         for size in _SIZES:
             (cost,), _ = _push(size, seconds)

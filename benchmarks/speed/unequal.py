@@ -8,13 +8,13 @@ from benchmarks.speed.workloads import SMALL, WORKERS
 from heteps.settings import COMPRESSIONS
 
 _CARDS = {"fast": 400, "middle": 200, "slow": 100}  # megabits a second
-_CROWD = 8  # workers: each waits for its reply, so it takes several to fill a link in both directions
+_CROWD = 12  # workers: each waits for its reply, so it takes several to fill a link in both directions
 _PACES = {"fast": 4000, "middle": 2000, "slow": 1000}  # examples a second
 _SLOW_CARD = 100
 
 
 def cards(turns: Turns) -> str:
-    work = replace(SMALL, epoch_steps=400)
+    work = replace(SMALL, epoch_steps=1000)
     by_bandwidth = {name: {"bandwidth": f"{megabits}Mbit"} for name, megabits in _CARDS.items()}
     placements: dict[str, heteps_job.Groups] = {
         "by bandwidth": by_bandwidth,
