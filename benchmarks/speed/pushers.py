@@ -14,6 +14,7 @@ from benchmarks.speed import processes, timing
 from benchmarks.speed.errors import BenchmarkError
 from benchmarks.speed.workloads import LEARNING_RATE
 from heteps import Client
+from heteps.optimizers.kernels import copy_finite
 from heteps.workers.exchange import Update
 
 _BATCH = 32
@@ -38,6 +39,7 @@ def push(server: int, parameters: int, variables: int, seconds: float, whole: bo
     """Push to Adam for `seconds`. With `whole`, each is a call of `Client.push`, with its checks and copies."""
     process = psutil.Process(server)
     gradients = {f"w{index}": np.full(parameters // variables, 0.01, np.float32) for index in range(variables)}
+    copy_finite(*np.zeros((2, 1), np.uint32))  # loading the client's kernel is no part of a server's start
     with _Client() as client:
         client.declare(gradients, "adam", learning_rate=LEARNING_RATE, batch_size=_BATCH)
         client.push(gradients)
