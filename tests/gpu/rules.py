@@ -2,7 +2,7 @@
 
 from heteps.optimizers import OPTIMIZERS
 
-RULES = [(name, {}) for name in OPTIMIZERS] + [
+RULES: list[tuple[str, dict[str, float]]] = [(name, {}) for name in OPTIMIZERS] + [
     ("sgd", {"momentum": 0.5, "nesterov": True}),
     ("adam", {"amsgrad": True}),
     ("rmsprop", {"momentum": 0.5, "centered": True}),
