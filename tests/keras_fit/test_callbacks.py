@@ -135,7 +135,7 @@ def test_under_compression_callbacks_still_see_the_true_weights(strategy, monkey
     seen = []
 
     def train(model):
-        look = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(model.get_weights()[0]))
+        look = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(model.get_weights()[0]))
         model.fit(X, Y, batch_size=16, shuffle=False, verbose=0, callbacks=[look])
 
     plain, ours = both(strategy, lambda: mlp("sgd"), train)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.keras_fit.cluster import EXAMPLES, run
 
+pytestmark = pytest.mark.long
+
 
 def accuracy(job):
     assert all(worker["pushes"] for worker in job.report["workers"])
@@ -16,18 +18,15 @@ def accuracy(job):
     return float(found)
 
 
-@pytest.mark.long
 def test_cnn_with_callbacks(tmp_path):
     assert accuracy(run(tmp_path, EXAMPLES / "cnn_callbacks.py", tmp_path)) > 90
     assert (tmp_path / "best.keras").exists()
 
 
-@pytest.mark.long
 def test_custom_loop(tmp_path):
     assert accuracy(run(tmp_path, EXAMPLES / "custom_loop.py")) > 85
 
 
-@pytest.mark.long
 def test_tfrecords(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "tfrecords.py", "write", tmp_path], check=True, timeout=120)
     job = run(tmp_path, EXAMPLES / "tfrecords.py", "train", tmp_path)

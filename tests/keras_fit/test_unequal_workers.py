@@ -7,6 +7,8 @@ import pytest
 
 from tests.keras_fit.cluster import common, run
 
+pytestmark = pytest.mark.long
+
 HERE = Path(__file__).parent
 CLUSTER = """
 servers: {a: {share: 2}, b: {share: 1}}
