@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from collections import Counter
@@ -30,6 +31,17 @@ def pytest_collection_modifyitems(items):
             if seen[scope] % mark.args[0]:
                 item.add_marker(pytest.mark.long)
             seen[scope] += 1
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_models(request):
+    """Frees a module's Keras models when its tests end, so that they cannot make a later test miss a deadline.
+
+    Models are in reference cycles, and collecting them stops every thread: on a busy machine, for many seconds.
+    """
+    yield
+    if {"keras", "tf"} & vars(request.module).keys():
+        gc.collect()
 
 
 @pytest.fixture
