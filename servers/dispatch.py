@@ -6,11 +6,12 @@ mypy checks that each method returns the reply that its request is declared with
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from heteps.coordinator import leasing
 from heteps.coordinator.coordinator import Coordinator
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.errors import HetepsError
-from heteps.protocol.messages import commands, members, raft, shards, training
+from heteps.protocol.messages import commands, leases, members, raft, shards, training
 from heteps.protocol.messages.base import Context, Failure, Message, Request, Respond
 from heteps.servers.checkpoints.writer import CheckpointWriter
 from heteps.servers.consensus.election import Election
@@ -77,6 +78,7 @@ _TABLE = (
     _coordinator(members.GetModel, Coordinator.on_get_model),
     _coordinator(members.GetStatus, Coordinator.on_get_status),
     _coordinator(members.GetCluster, Coordinator.on_get_cluster),
+    _coordinator(members.GetSeed, Coordinator.on_get_seed),
     _coordinator(members.Exited, Coordinator.on_exited),
     _coordinator(members.Died, Coordinator.on_died),
     _coordinator(members.Abort, Coordinator.on_abort),
@@ -84,8 +86,8 @@ _TABLE = (
     _coordinator(members.Drain, Coordinator.on_drain),
     _job(training.Arrive, Job.arrive),
     _job(training.FinishTask, Job.finish_task),
-    _job(training.RequestLease, Job.lease),
-    _job(training.Draw, Job.draw),
+    _job(leases.RequestLease, leasing.lease),
+    _job(leases.Draw, Job.draw),
     _coordinator(commands.PollCommand, Coordinator.on_poll_command),
     _coordinator(commands.CheckpointWritten, Coordinator.on_checkpoint_written),
 )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from heteps.protocol.coordinator_client import Wait
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.layout import Layout
-from heteps.protocol.messages import training
+from heteps.protocol.messages.leases import EpochResult, RequestLease
 from heteps.protocol.messages.members import GetModel, ModelView
 from heteps.protocol.messages.training import Broadcast, EpochSignature, ModelSignature, Payload, Signature
 from heteps.tables.spec import Table
@@ -125,9 +125,9 @@ class _Observer(Worker):
             refuse_loop()
         return Broadcast(payload or Payload())
 
-    def lease(self, request: training.RequestLease) -> Coroutine[training.EpochResult]:
+    def lease(self, request: RequestLease) -> Coroutine[EpochResult]:
         yield from ()
-        return training.EpochResult(0, [], 0, None, stopped=False, ran_out=False)
+        return EpochResult(0, [], 0, None, stopped=False, ran_out=False)
 
 
 class Evaluator(Connection):

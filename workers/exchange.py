@@ -201,7 +201,7 @@ class Exchange:
             )
             if batch:
                 push.epoch, push.ranges, push.round = batch.epoch.number, [(batch.start, batch.stop)], batch.round
-                push.counted, push.metrics = batch.size * counts, metrics
+                push.counted, push.metrics, push.inexact = batch.size * counts, metrics, batch.inexact
                 into = [] if batch.round else into  # the weights of a round are pulled once it is applied
             if adjustments:
                 push.adjustments, values = self._cut_adjustments(adjustments, shard)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.protocol.messages.base import Range
-from heteps.protocol.messages.training import Broadcast, EpochResult, EpochSignature, Lease, RequestLease
+from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
+from heteps.protocol.messages.training import Broadcast, EpochSignature
 
 LEASE_SECONDS = 0.5  # of work: the coordinator stays off the path of each step, and little is redone after a fault
 _MOST_TIMES = 50
@@ -22,6 +23,7 @@ class Batch(NamedTuple):
     full: bool  # it has this worker's batch size
     lone: bool  # one worker at the reference batch: even a short batch takes a full step, as it does in Keras
     round: Range | None  # in sync mode
+    inexact: int = 0  # as in `Loaded`
 
     @property
     def size(self) -> int:

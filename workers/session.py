@@ -9,14 +9,14 @@ from msgspec import structs
 from heteps.errors import HetepsError
 from heteps.protocol.coordinator_client import FAREWELL_SECONDS, CoordinatorClient
 from heteps.protocol.effects import Coroutine
-from heteps.protocol.messages import members, training
+from heteps.protocol.messages import leases, members, training
 from heteps.protocol.messages.base import Ack, Message
 from heteps.workers.meter import COMPUTE, OTHER, WAITING, PhaseMeter
 
 T = TypeVar("T")
 
 # The phase that a reply of the coordinator starts. After any other, the one before the request goes on.
-_PHASES = {training.Released: OTHER, training.EpochResult: OTHER, training.Lease: COMPUTE, training.Drawn: COMPUTE}
+_PHASES = {training.Released: OTHER, leases.EpochResult: OTHER, leases.Lease: COMPUTE, leases.Drawn: COMPUTE}
 
 
 class Session:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from heteps.errors import Fenced, NotFinite
 from heteps.protocol.effects import Coroutine
-from heteps.protocol.messages.training import EpochResult, EpochSignature, Payload
+from heteps.protocol.messages.leases import EpochResult
+from heteps.protocol.messages.training import EpochSignature, Payload
 from heteps.workers.exchange import Update
 from heteps.workers.leases import LEASE_SECONDS, Batch, Epoch
 from heteps.workers.worker import Worker
@@ -17,6 +18,7 @@ class Loaded(NamedTuple):
 
     positions: int  # fewer than the batch has, if the data ends inside it
     examples: int  # which those positions hold. It may be 0
+    inexact: int = 0  # examples that stand in for others, or are missing, since the data cannot go back to them
 
 
 class Learner(ABC):
@@ -103,6 +105,8 @@ class Trainer:
             epoch.end_at(batch.round[0] if batch.round else batch.start)
             return
         batch = epoch.shortened(batch, loaded.positions) if loaded else epoch.with_rest(batch)
+        if loaded and loaded.inexact:
+            batch = batch._replace(inexact=loaded.inexact)
         if not (loaded and loaded.examples):
             yield from self._exchange.apply(Update(None, 0, deltas=False, counts=not of_file), batch)
             return

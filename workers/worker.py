@@ -8,6 +8,7 @@ from heteps.errors import Fenced
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages import training
 from heteps.protocol.messages.base import Logs, Message
+from heteps.protocol.messages.leases import Draw, EpochResult, Lease, RequestLease
 from heteps.protocol.messages.training import BarrierSignature, Broadcast, ModelSignature, Payload, Signature
 from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
@@ -35,6 +36,7 @@ class Worker:
         self.session, self.exchange = session, exchange or Exchange(session)
         self.rows = RowExchange(self.exchange)
         self.collectives = 0  # that it has reached
+        self.resumed = False  # whether the last one came from a checkpoint
 
     @property
     def is_chief(self) -> bool:
@@ -100,12 +102,12 @@ class Worker:
             yield from self.exchange.pull()
         return broadcast.stop, pulls
 
-    def lease(self, request: training.RequestLease) -> Coroutine[training.Lease | training.EpochResult]:
+    def lease(self, request: RequestLease) -> Coroutine[Lease | EpochResult]:
         return self.session.ask(request)
 
     def draw(self, stream: int, sequence: int) -> Coroutine[int]:
         """The number of this worker's next batch in a custom loop."""
-        batch, self.exchange.redrawn = yield from self._ask(training.Draw(stream, sequence))
+        batch, self.exchange.redrawn = yield from self._ask(Draw(stream, sequence))
         return batch
 
     def _collective(
@@ -116,7 +118,7 @@ class Worker:
         while True:
             released = yield from self._ask(training.Arrive(number, signature, payload, task.kind if task else None))
             self.session.is_chief, self.session.declined = released.is_chief, False
-            self.exchange.replaying = released.past
+            self.exchange.replaying, self.resumed = released.past, released.resumed
             if released.result is not None or task is None:
                 return released.broadcast, released.result or Payload()
             with suppress(Fenced):

@@ -13,6 +13,7 @@ from heteps.errors import Fenced, HetepsError, JobEnded, JobFailed, ProtocolErro
 from heteps.protocol.coordinator_client import FAREWELL_SECONDS
 from heteps.protocol.messages import commands, members, training
 from heteps.protocol.messages.base import ACK, Ack, Answer, Context, Failure, Request, Respond, Waiting
+from heteps.protocol.messages.leases import RequestLease
 from heteps.protocol.status import Status
 
 Handler = Callable[["Coordinator", Any, Context], object]  # gives the reply to a message, or None to park it
@@ -60,7 +61,7 @@ class Coordinator:
         if (answer := self._answer(parked)) is not None:
             return [(respond, answer), *self._wake(before)]
         self._parked[respond] = parked
-        if isinstance(request.message, training.RequestLease):
+        if isinstance(request.message, RequestLease):
             self._leasing.setdefault(request.context.incarnation, []).append(respond)
         return self._wake(before)
 
@@ -182,6 +183,9 @@ class Coordinator:
     def on_get_cluster(self, message: members.GetCluster, sender: Context) -> str:
         return self.job.config.cluster.to_yaml()
 
+    def on_get_seed(self, message: members.GetSeed, sender: Context) -> int:
+        return self.job.seed
+
     def on_exited(self, message: members.Exited, sender: Context) -> Ack:
         if (member := self._members.excuse(message.name)).state != "lost":
             self._detector.leave(member)
@@ -280,7 +284,7 @@ class Coordinator:
 
     def _unpark(self, respond: Respond[Any]) -> None:
         request = self._parked.pop(respond).request
-        if isinstance(request.message, training.RequestLease):
+        if isinstance(request.message, RequestLease):
             self._leasing[request.context.incarnation].remove(respond)
             if not self._leasing[request.context.incarnation]:
                 del self._leasing[request.context.incarnation]
@@ -290,6 +294,6 @@ class Coordinator:
             return self.missing() or "its place in the job"
         if pending := self._reconciler.commands.pending:
             return f"{listed(pending)} to answer the coordinator"
-        if isinstance(message, training.Arrive | training.RequestLease):
+        if isinstance(message, training.Arrive | RequestLease):
             return self.job.awaited(message)
         return _AWAITED.get(type(message), "a command")

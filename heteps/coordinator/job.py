@@ -1,5 +1,6 @@
 """A job's state, and its progress through the script: collectives open, and epochs are leased."""
 
+import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
@@ -15,8 +16,9 @@ from heteps.coordinator.reporting.history import HistoryRecorder
 from heteps.errors import Fenced, HetepsError, ProtocolError, listed
 from heteps.protocol.messages import training
 from heteps.protocol.messages.base import ACK, Ack
+from heteps.protocol.messages.leases import Draw, Drawn, RequestLease
 from heteps.protocol.messages.members import Tally
-from heteps.protocol.messages.training import Arrive, EpochSignature, ModelSignature, Payload, RequestLease
+from heteps.protocol.messages.training import Arrive, EpochSignature, ModelSignature, Payload
 from heteps.protocol.status import Checkpoints, JobEvent
 from heteps.tables.keys import BUCKETS
 from heteps.tables.spec import UNTRAINED, Table
@@ -30,6 +32,7 @@ class JobRecord:
 
     identity: str
     lineage: str  # a job that resumes from a checkpoint keeps that of the job that wrote it
+    seed: int  # that the launchers give every worker. A job that resumes keeps this too
     leader_id: str = ""  # the instance id of the server that coordinates
     transferee: str | None = None  # and of the one that is to, from now on
     now: float = 0.0
@@ -49,7 +52,8 @@ class Job(JobRecord):
     """
 
     def __init__(self, config: JobConfig, identity: str) -> None:
-        super().__init__(identity=identity, lineage=identity, checkpoints=Checkpoints(config.folder))
+        seed = zlib.crc32(identity.encode()) >> 1
+        super().__init__(identity=identity, lineage=identity, seed=seed, checkpoints=Checkpoints(config.folder))
         self.config = config
         self.membership = Membership(config.cluster)
         self.plan = Plan()
@@ -67,7 +71,6 @@ class Job(JobRecord):
         self.changes = 0
         self.dirty = False  # whether the reconciler may have something new to do
         self._gathering: Collective | None = None
-        self._batches: dict[int, int] | None = None  # of the workers in the open epoch, until they or the sizes change
 
     @property
     def leader(self) -> Member:
@@ -155,7 +158,7 @@ class Job(JobRecord):
             return None
         if is_chief:
             collective.heard_by = worker.info.instance_id
-        return training.Released(collective.broadcast, collective.result, is_chief, past)
+        return training.Released(collective.broadcast, collective.result, is_chief, past, bool(collective.checkpoint))
 
     def finish_task(self, worker: Member, message: training.FinishTask) -> Ack:
         if message.number >= len(self.collectives):
@@ -169,27 +172,7 @@ class Job(JobRecord):
             self.changed()
         return ACK
 
-    def lease(self, worker: Member, request: RequestLease) -> training.Lease | training.EpochResult | None:
-        if request.epoch >= len(self.epochs):
-            raise ProtocolError(f"{worker.name} asks for a lease of an epoch that has not started.")
-        leases = self.epochs[request.epoch]
-        if leases.record.result is not None:
-            return leases.record.result
-        if worker.collective > leases.record.collective:  # a late duplicate: nobody would work on its lease
-            raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
-        if leases.hear(worker.incarnation, request):
-            self.dirty |= leases.drained
-            if self.sizer.observe(worker.name, request.batch, request.seconds, self.now):
-                self._batches = None
-        if self._batches is None or worker.incarnation not in self._batches:
-            self.size_batches()
-            self._batches = {taker.incarnation: self.sizer.sizes[taker.name] for taker in self.takers(leases)}
-        if lease := leases.lease(worker.incarnation, request, self._batches):
-            lease.lone = self.sizer.lone and len(self.batch_sizes) == 1 and leases.has_whole_batches(lease)
-            lease.counted = leases.counted
-        return lease
-
-    def draw(self, worker: Member, message: training.Draw) -> training.Drawn:
+    def draw(self, worker: Member, message: Draw) -> Drawn:
         if message.stream not in self.streams:
             self.streams[message.stream] = BatchStream.among([w.info.instance_id for w in self.membership.workers()])
         self.drawn.add(message.stream)
@@ -205,17 +188,6 @@ class Job(JobRecord):
         if behind := [worker.name for worker in workers if worker.collective < parked.number]:
             return f"{listed(behind)} to reach the same point of the script"
         return f"the chief to send its {unfinished.chief_task if unfinished else 'weights'}"
-
-    def takers(self, leases: LeaseTable) -> list[Member]:
-        """The workers that can take leases of an epoch: those that have not gone on in the script."""
-        return [worker for worker in self.membership.workers() if worker.collective <= leases.record.collective]
-
-    def review_epoch(self, leases: LeaseTable) -> None:
-        """Take back the leases of workers that have gone, or have moved on in the script."""
-        self._batches, takers = None, self.takers(leases)
-        self.changes += leases.keep_only({taker.incarnation for taker in takers})
-        if not takers and self.membership.workers():
-            leases.abandon()
 
     def open_collective(self) -> bool:
         """Open the collective that every worker has reached, if there is one."""

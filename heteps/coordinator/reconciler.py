@@ -1,6 +1,6 @@
 """The control loop that derives, from a job's state, what the servers are to do next."""
 
-from heteps.coordinator import shard_tasks
+from heteps.coordinator import leasing, shard_tasks
 from heteps.coordinator.checkpoint_scheduler import CheckpointScheduler
 from heteps.coordinator.commands import CommandFailed, Commands, Task
 from heteps.coordinator.job import Job
@@ -37,7 +37,7 @@ class Reconciler:
         job = self._job
         if job.ended is None and self._members.started and not job.transferee:
             if leases := job.open_epoch:
-                job.review_epoch(leases)
+                leasing.review(job, leases)
             while job.ended is None and not self.commands.busy and (task := self._next()):
                 self.commands.start(self._guarded(task), job.now)
 
@@ -131,7 +131,7 @@ class Reconciler:
         job, whole, orphans = self._job, leases.drained, leases.take_orphans()
         reports = yield from shard_tasks.settle(job)
         if whole:
-            leases.settle(reports, job.now, takers=bool(job.takers(leases)) or not self._members.workers())
+            leases.settle(reports, job.now, takers=bool(leasing.takers(job, leases)) or not self._members.workers())
         else:
             leases.refill(reports, orphans)
 

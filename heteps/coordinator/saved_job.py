@@ -29,11 +29,12 @@ class SavedJob(Struct):
     epochs: list[EpochRecord]
     streams: list[tuple[int, int]]  # each with its next batch
     shard: ShardState
+    seed: int | None = None
 
 
 def save(job: Job, shard: ShardState) -> bytes:
     epochs, streams = [each.record for each in job.epochs], [(n, each.next) for n, each in job.streams.items()]
-    return msgpack.encode(SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard))
+    return msgpack.encode(SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard, job.seed))
 
 
 def load(name: str, content: bytes) -> SavedJob:
@@ -50,6 +51,7 @@ def resume(job: Job, name: str, content: bytes) -> None:
     """Make a new job the continuation of a checkpoint. Its workers replay the collectives that are in there."""
     saved = load(name, content)
     job.lineage, job.pushes = saved.lineage, saved.shard.pushes
+    job.seed = job.seed if saved.seed is None else saved.seed
     job.streams = {number: BatchStream(following, {}) for number, following in saved.streams}
     job.checkpoints.resumed_from, job.membership.resumed = name, True
     for collective in saved.collectives:

@@ -19,6 +19,7 @@ class ProcessSpec(NamedTuple):
     serves: bool = False
     address: str | None = None  # where a server listened before. On the same machine it does so again
     cluster: str | None = None  # the text of the cluster file, for the first server
+    seed: int | None = None  # the job's, for a worker
 
 
 class ProcessHandle(Protocol):

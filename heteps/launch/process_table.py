@@ -42,6 +42,7 @@ class ProcessTable:
         self.first_has_moved = False  # it has restarted at an address that no other member knows
         self._admin: AdminClient | None = None
         self._final: Status | None = None
+        self._seed = 0
 
     @property
     def processes(self) -> list[ProcessHandle]:
@@ -53,6 +54,7 @@ class ProcessTable:
         address = self.addresses[self.first]
         self.addresses, self.first_has_moved = {self.first: address}, False
         self._admin = AdminClient("heteps run", [Address.parse(address)], self.config.deadlines.timeout)
+        self._seed = self._admin.seed()
         for name in (name for name in self._server_groups if name != self.first):
             self.start_server(name, first=False)
         for name in self._worker_groups:
@@ -82,7 +84,7 @@ class ProcessTable:
     def start_worker(self, name: str) -> None:
         variables = of_member(name, self._worker_groups[name], self.config.deadlines.timeout)
         variables[settings.ADDRESS] = ",".join(self._known_addresses())
-        self.workers[name] = self._start(ProcessSpec(name, self._script, variables), self.display.say)
+        self.workers[name] = self._start(ProcessSpec(name, self._script, variables, seed=self._seed), self.display.say)
 
     def remove(self, process: ProcessHandle) -> None:
         self.final_status()  # it may have written one before it died

@@ -107,6 +107,7 @@ class EpochStatus(Struct, kw_only=True):
     examples: Count  # that every shard has applied
     examples_by_shard: list[Count] = []
     size: Count | None = None  # in examples, once that is known
+    inexact_examples: Count = 0  # that a fault has kept from being trained exactly once
     settled: bool = False  # whether it is over
     started: Amount | None = None  # 0 if that was before the job resumed
     seconds: Amount

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from heteps.config.arguments import number, whole
 from heteps.config.cluster import Cluster
 from heteps.errors import HetepsError, suggestion
-from heteps.protocol.messages import commands, members, raft, shards, training
+from heteps.protocol.messages import commands, leases, members, raft, shards, training
 from heteps.testing.groups import by_group, group_of, members_named
 from heteps.testing.loop import EventLoop, Process
 from heteps.testing.network import Fate
@@ -30,7 +30,7 @@ _OPERATIONS: dict[str, tuple[type, ...]] = {  # the names that a fault's `op` ma
     **{"push": (shards.Push,), "pull": (shards.Pull,), "assign": (shards.Assign,), "copy": (shards.Replicate,)},
     **{"fetch": (shards.Fetch, shards.FetchCheckpoint), "locate": (raft.Locate,), "join": (members.Join,)},
     **{"heartbeat": (members.Heartbeat,), "routes": (members.GetRoutes,), "call": (training.Arrive,)},
-    **{"finish": (training.FinishTask,), "lease": (training.RequestLease,), "leave": (members.Leave,)},
+    **{"finish": (training.FinishTask,), "lease": (leases.RequestLease,), "leave": (members.Leave,)},
     **{"resign": (members.Resign,), "fail": (members.Fail,), "orders": (commands.PollCommand,)},
     **{"follow": (raft.Follow,), "vote": (raft.RequestVote,), "drain": (members.Drain,), "save": (members.Save,)},
 }

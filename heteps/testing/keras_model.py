@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from heteps.errors import HetepsError, Unsupported
 from heteps.protocol.messages.base import Logs
-from heteps.protocol.messages.training import EpochResult
+from heteps.protocol.messages.leases import EpochResult
 from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update

@@ -11,7 +11,7 @@ from heteps.errors import HetepsError
 from heteps.optimizers.rule import Optimizer
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.messages.base import Logs
-from heteps.protocol.messages.training import EpochResult
+from heteps.protocol.messages.leases import EpochResult
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update

@@ -43,6 +43,10 @@ class AdminClient:
         """The job's cluster file. Waits for the first server to start."""
         return Cluster.from_yaml(self._runner.run(self._client.ask(members.GetCluster())))
 
+    def seed(self) -> int:
+        """The seed that the job's workers are to start with. Waits for the first server to start."""
+        return self._runner.run(self._client.ask(members.GetSeed()))
+
     def save(self, key: str) -> bool:
         """Ask for a checkpoint. The answer comes once one that began after the first request with this key is over."""
         return self._tell(members.Save(key))

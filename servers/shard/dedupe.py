@@ -11,10 +11,10 @@ class AppliedSet:
 
     def __init__(self, state: AppliedState) -> None:
         self.epoch, self.examples, self.counted = state.number, state.examples, state.counted
-        self._positions = RangeSet(state.positions)
+        self._positions, self._inexact = RangeSet(state.positions), state.inexact
 
     def state(self) -> AppliedState:
-        return AppliedState(self.epoch, self.examples, self.counted, self._positions.ranges())
+        return AppliedState(self.epoch, self.examples, self.counted, self._positions.ranges(), self._inexact)
 
     def has(self, epoch: int, push: Push) -> bool:
         size = sum(stop - start for start, stop in push.ranges)
@@ -31,8 +31,9 @@ class AppliedSet:
 
     def add(self, epoch: int, push: Push) -> None:
         if epoch > self.epoch:
-            self.epoch, self._positions, self.examples, self.counted = epoch, RangeSet(), 0, 0
+            self.epoch, self._positions, self.examples, self.counted, self._inexact = epoch, RangeSet(), 0, 0, 0
         for start, stop in push.ranges:
             self._positions.add(start, stop)
         self.examples += push.examples
         self.counted += push.counted
+        self._inexact += push.inexact

@@ -18,8 +18,8 @@ from heteps.protocol import codec, messages
 from heteps.protocol.codec import ClientCodec, ServerCodec
 from heteps.protocol.memory import allocate
 from heteps.protocol.messages.base import Context, Failure, Request, Waiting, accepted
+from heteps.protocol.messages.leases import RequestLease
 from heteps.protocol.messages.members import Drain
-from heteps.protocol.messages.training import RequestLease
 from tests.support.arbitrary import Arbitrary, described
 from tests.support.shards import SENDER, push
 from tests.support.wire import Trickle, frame, received

@@ -16,17 +16,10 @@ from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.memory import allocate
 from heteps.protocol.messages.base import Request
 from heteps.protocol.messages.commands import PollCommand
+from heteps.protocol.messages.leases import RequestLease
 from heteps.protocol.messages.members import Exited, Leave, Resign
 from heteps.protocol.messages.shards import Assign, Fetch, LookUpRows, Offset, Pull, Push, Replicate, ScanRows
-from heteps.protocol.messages.training import (
-    Arrive,
-    BarrierSignature,
-    FinishTask,
-    Mode,
-    ModelSignature,
-    Payload,
-    RequestLease,
-)
+from heteps.protocol.messages.training import Arrive, BarrierSignature, FinishTask, Mode, ModelSignature, Payload
 from heteps.servers import dispatch
 from heteps.tables.initial import Initial
 from heteps.tables.spec import Table

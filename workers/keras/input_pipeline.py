@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import GeneratorType
+from typing import Any
 
 import keras
 
@@ -69,6 +70,10 @@ class InputPipeline:
         """Reference batches an epoch, where that is known."""
         length = None if self.source.unit else self.source.length
         return self._steps or (length and math.ceil(length / self.source.reference))
+
+    def fingerprint(self, model: Any) -> bytes:
+        """What this worker declares of its data and of the built model's state that is no weight."""
+        return b""
 
     @contextmanager
     def epoch(self, trainer: Trainer, signature: EpochSignature) -> Iterator[Epoch]:

@@ -34,7 +34,7 @@ class KerasLearner(Learner):
         if connection.session.position.world_size > 1:
             compatibility.check_metrics_add_up(model, pipeline.source)
         shared = variables.of_model(model, self._optimizer, set(step.trained), step.written)
-        self.state = ModelState(backend, connection, shared, [self._optimizer], signature)
+        self.state = ModelState(backend, connection, shared, [self._optimizer], signature, pipeline.fingerprint(model))
         if variables.refresh_normalization(model) and self.state.differed:  # the step has captured the old copies
             self._step = backend.compile(model, pipeline.source)
         self._binding, self._buffers, self._tables = self.state.binding, self.state.buffers, self.state.tables
@@ -104,7 +104,7 @@ class KerasLearner(Learner):
         if (arrays := self._connection.unlocked(self._pipeline.take, batch)) is None:
             return None
         self._arrays = arrays
-        return Loaded(self._pipeline.source.taken, len(arrays[0]))
+        return Loaded(self._pipeline.source.taken, len(arrays[0]), self._pipeline.source.inexact)
 
     def begin_step(self, batch: Batch) -> None:
         self._number = batch.progress // self._exchange.reference

@@ -28,6 +28,7 @@ class ModelState:
         shared: Sequence[SharedVariable],
         optimizers: Sequence[Any],
         signature: ModelSignature,
+        sample: bytes = b"",
     ) -> None:
         self._worker, self._run = connection.worker, connection.run
         self._backend, self._optimizers = backend, optimizers
@@ -40,9 +41,9 @@ class ModelState:
         updates = [count // accumulation(optimizer) for count, optimizer in zip(raw, optimizers, strict=True)]
         signature.variables = self.buffers.layout.variables
         signature.script["tables"] = tables.signature or None
-        payload = Payload(iterations=updates or [0], steps=raw, tables=tables.declared)
+        payload = Payload(iterations=updates or [0], steps=raw, tables=tables.declared, sample=sample)
         chiefs = self._run(self._worker.declare(self.buffers, signature, payload, self._stage_slots, tables.first_rows))
-        self.iterations = chiefs.steps  # as declared
+        self.iterations, self.chiefs_sample = chiefs.steps, chiefs.sample  # as declared
         # Whether this worker did not have the chief's weights.
         self.differed = tables.adopt(chiefs.tables) or self.binding.first_changed() is not None
         self.binding.load()

@@ -36,6 +36,7 @@ class Source:
     unit: int | None = None  # positions of one file
     files: int | None = None  # how many there are, if the data is leased by file
     taken = 0  # how many positions of the last `take` lay before the end of the data
+    inexact = 0  # and how many of its examples stood in for others, or were missing
     sample: Arrays  # a batch to trace the step on
     _nested: Any
     _view: View

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from heteps.protocol.messages.training import Drawn
+from heteps.protocol.messages.leases import Drawn
 
 
 @dataclass

@@ -12,7 +12,8 @@ from msgspec import Struct
 from heteps.optimizers.batches import split
 from heteps.protocol.messages.base import Logs, Range
 from heteps.protocol.messages.commands import EpochReport
-from heteps.protocol.messages.training import EpochResult, EpochSignature, Lease, ModelSignature, RequestLease
+from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
+from heteps.protocol.messages.training import EpochSignature, ModelSignature
 from heteps.protocol.ranges import RangeSet, gaps
 
 _ENDLESS = 1 << 62
@@ -49,6 +50,7 @@ class LeaseTable:
         self.holders: dict[int, Lease] = {}  # by incarnation
         self.orphans: list[Range] = []  # the leases of workers that have gone. Only the shards know what is left
         self.counted = 0  # examples that count towards the job's iterations, when the shards last said
+        self.batches: dict[int, int] = {}  # the takers' batch sizes by incarnation, until either changes
         self._pool = deque([(0, record.size)] if record.size else [])  # what is not leased
         self._sequences: dict[int, int] = {}
         self._due: list[int] = []
@@ -130,7 +132,7 @@ class LeaseTable:
         examples = [shard.applied.examples for shard in shards]
         metrics = next((shard.metrics for shard in shards if shard.metrics), None)
         record.result = EpochResult(min(examples), examples, self.counted, metrics, record.stopped, record.ran_out)
-        record.ended = now
+        record.result.inexact, record.ended = max(shard.applied.inexact for shard in shards), now
 
     def _finish(self, holder: int) -> None:
         self.holders.pop(holder, None)

@@ -145,6 +145,7 @@ def _epoch(leases: LeaseTable, servers: list[Member], now: float) -> EpochStatus
         examples=min(by_shard, default=0),
         examples_by_shard=by_shard,
         size=_size(leases),
+        inexact_examples=result.inexact if result else 0,
         settled=result is not None,
         started=round(record.started, 3),
         seconds=round((now if record.ended is None else record.ended) - record.started, 4),

@@ -23,6 +23,7 @@ class AppliedState(Struct):
     examples: int = 0
     counted: int = 0  # towards the job's iterations
     positions: list[Range] = []
+    inexact: int = 0  # examples that may not be those that their positions stand for
 
 
 class TableState(Struct):

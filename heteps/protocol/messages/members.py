@@ -193,6 +193,10 @@ class GetCluster(Message[str]):
     """A request for the job's cluster file, from a process that finds its name in there."""
 
 
+class GetSeed(Message[int]):
+    """A launcher's request for the seed that the job's workers are to start with."""
+
+
 class Exited(Message[Ack]):
     """A launcher's news that a worker's process has ended well, perhaps without ever joining."""
 

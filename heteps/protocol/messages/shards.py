@@ -67,6 +67,7 @@ class Push(Message[Pushed]):
     round: Range | None = None  # in sync mode
     adjustments: Sequence[Offset] = ()  # where to add what a constraint has changed in trained weights
     rows: RowCounts = ()
+    inexact: Examples = 0  # how many of its examples may not be those that its positions stand for
 
 
 class Pull(Message[Clocks]):

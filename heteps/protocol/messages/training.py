@@ -1,15 +1,14 @@
-"""Requests that take the workers through their script together: collectives, and the leases of an epoch.
+"""Requests that take the workers through their script together: the collectives.
 
-Checkpoints store the signatures, payloads and results here. See `heteps.coordinator.saved_job` before changing one.
+Checkpoints store the signatures and payloads here. See `heteps.coordinator.saved_job` before changing one.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from heteps.protocol.layout import Variable
-from heteps.protocol.messages.base import Ack, Amount, Count, Logs, Message, Range
+from heteps.protocol.messages.base import Ack, Amount, Count, Logs, Message
 from heteps.tables.spec import Table
 
 Batching = Literal["free", "given", "whole"]  # batches are resized by speed, only as a group asks, or never
@@ -63,6 +62,7 @@ class Payload(Struct, omit_defaults=True):
     tables: list[Table] = []
     seed: Count = 0  # of an epoch's order
     fingerprint: int | None = None  # of the start of the data
+    sample: bytes = b""  # with a model: the encoded fingerprint of the data and state that it is trained with
     stop: bool = False
     changed: bool = False  # whether the script has set the weights
     rate: float | None = None
@@ -87,6 +87,7 @@ class Released(Struct):
     result: Payload | None
     is_chief: bool
     past: bool  # the job has gone beyond this collective, and the worker is catching up
+    resumed: bool = False  # it was recorded by an earlier run, and comes from a checkpoint
 
 
 class Arrive(Message[Released]):
@@ -103,52 +104,3 @@ class FinishTask(Message[Ack]):
 
     number: Count
     result: Payload
-
-
-class Lease(Struct, tag=True):
-    """A range of positions in an epoch's order, which one worker is to train on."""
-
-    range: Range
-    batch: int  # the worker's batch size
-    pull: bool = False  # whether the worker needs newer weights first
-    round: Range | None = None  # the reference batch that it is a part of, in sync mode
-    lone: bool = False  # one worker at the reference batch: even a short batch takes a full step, as in Keras
-    counted: int = 0  # the examples that count towards the job's iterations, when the shards last said
-
-
-class EpochResult(Struct, tag=True):
-    """What the shards have applied of an epoch that is over."""
-
-    examples: int
-    examples_by_shard: list[int]
-    counted: int
-    metrics: bytes | None
-    stopped: bool  # by a worker, before the end of the data
-    ran_out: bool  # the data has ended before the signature said
-
-
-class RequestLease(Message[Lease | EpochResult]):
-    """A worker's request for more examples, which ends its last lease. A repeated one gets the same lease."""
-
-    epoch: Count
-    sequence: Count
-    batches: Count  # the most that the worker wants
-    stop: bool = False  # ends the epoch for every worker
-    end: Count | None = None  # where the worker has found the end of the data
-    seen: Count = 0  # the examples that the worker's weights are known to hold
-    batch: Count = 0  # the size of the steps that `seconds` has timed
-    seconds: Sequence[Amount] = ()
-
-
-class Drawn(NamedTuple):
-    """The reply to `Draw`."""
-
-    batch: int
-    again: bool  # another worker has had this batch, so its push is to be dropped
-
-
-class Draw(Message[Drawn]):
-    """A custom loop's request for the number of its next batch. A repeated one gets the same number."""
-
-    stream: Count
-    sequence: Count

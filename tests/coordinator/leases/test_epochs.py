@@ -4,7 +4,8 @@ import pytest
 
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.membership.members import Membership
-from heteps.protocol.messages.training import Drawn, Mode
+from heteps.protocol.messages.leases import Drawn
+from heteps.protocol.messages.training import Mode
 from tests.support.scripted_jobs import (
     FILE,
     SHARDS,

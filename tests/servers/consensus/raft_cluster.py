@@ -6,7 +6,7 @@ from contextlib import suppress
 from heteps.config.cluster import Cluster
 from heteps.coordinator import record
 from heteps.protocol.messages.base import Request
-from heteps.protocol.messages.training import Draw, Drawn
+from heteps.protocol.messages.leases import Draw, Drawn
 from heteps.servers import dispatch
 from tests.support.scripted_jobs import ScriptedJob
 

@@ -6,8 +6,8 @@ import pytest
 
 from heteps.config.deadlines import Deadlines
 from heteps.protocol.messages.base import Request
+from heteps.protocol.messages.leases import Drawn
 from heteps.protocol.messages.raft import Follow, LogPosition, RequestVote
-from heteps.protocol.messages.training import Drawn
 from heteps.servers.consensus.leader import NOT_LEADER
 from heteps.testing.network import Fate
 from tests.servers.consensus.raft_cluster import RaftCluster

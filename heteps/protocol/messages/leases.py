@@ -1,0 +1,61 @@
+"""Requests with which workers divide an epoch: leases, and the batches of a custom loop.
+
+Checkpoints store `EpochResult`. See `heteps.coordinator.saved_job` before changing it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from heteps.protocol.messages.base import Amount, Count, Message, Range
+
+
+class Lease(Struct, tag=True):
+    """A range of positions in an epoch's order, which one worker is to train on."""
+
+    range: Range
+    batch: int  # the worker's batch size
+    pull: bool = False  # whether the worker needs newer weights first
+    round: Range | None = None  # the reference batch that it is a part of, in sync mode
+    lone: bool = False  # one worker at the reference batch: even a short batch takes a full step, as in Keras
+    counted: int = 0  # the examples that count towards the job's iterations, when the shards last said
+
+
+class EpochResult(Struct, tag=True):
+    """What the shards have applied of an epoch that is over."""
+
+    examples: int
+    examples_by_shard: list[int]
+    counted: int
+    metrics: bytes | None
+    stopped: bool  # by a worker, before the end of the data
+    ran_out: bool  # the data has ended before the signature said
+    inexact: int = 0  # examples that have stood in for others, at the shard that has the most
+
+
+class RequestLease(Message[Lease | EpochResult]):
+    """A worker's request for more examples, which ends its last lease. A repeated one gets the same lease."""
+
+    epoch: Count
+    sequence: Count
+    batches: Count  # the most that the worker wants
+    stop: bool = False  # ends the epoch for every worker
+    end: Count | None = None  # where the worker has found the end of the data
+    seen: Count = 0  # the examples that the worker's weights are known to hold
+    batch: Count = 0  # the size of the steps that `seconds` has timed
+    seconds: Sequence[Amount] = ()
+
+
+class Drawn(NamedTuple):
+    """The reply to `Draw`."""
+
+    batch: int
+    again: bool  # another worker has had this batch, so its push is to be dropped
+
+
+class Draw(Message[Drawn]):
+    """A custom loop's request for the number of its next batch. A repeated one gets the same number."""
+
+    stream: Count
+    sequence: Count
