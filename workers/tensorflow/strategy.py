@@ -53,7 +53,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
             raise Unsupported(f'distribute_files in mode="{mode}"', "Give `fit` one Dataset of all the files.")
         if isinstance(given.validation_data, Files):
             raise Unsupported("distribute_files as validation_data", "Give it a Dataset of those files.")
-        self._datasets.close_epoch()
+        self._end_epoch()
         with own_errors():
             return fit(self._backend, self._connection, self._mode, model, given)
 
@@ -66,7 +66,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
 
     def barrier(self) -> None:
         """For a custom loop: wait for every worker. All then have the same weights and optimizer state."""
-        self._datasets.close_epoch()
+        self._end_epoch()
         self._datasets.loop.barrier("strategy.barrier()")
 
     def distribute_files(self, files: Iterable[str | os.PathLike[str]], read: Callable[[str], Any]) -> Files:
@@ -88,6 +88,10 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
         _refuse(options)
         dataset = dataset_fn(tf.distribute.InputContext(self.world_size, self.rank))
         return self._datasets.distribute(dataset, shared=False)
+
+    def _end_epoch(self) -> None:
+        """End the epoch that a custom loop has left open. No other collective can start before that."""
+        self._datasets.close_epoch()
 
 
 def _refuse(options: Any) -> None:
