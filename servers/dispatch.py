@@ -84,6 +84,7 @@ _TABLE = (
     _coordinator(members.Abort, Coordinator.on_abort),
     _coordinator(members.Save, Coordinator.on_save),
     _coordinator(members.Drain, Coordinator.on_drain),
+    _coordinator(training.GetChunks, Coordinator.on_get_chunks),
     _job(training.Arrive, Job.arrive),
     _job(training.FinishTask, Job.finish_task),
     _job(leases.RequestLease, leasing.lease),

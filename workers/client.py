@@ -21,7 +21,7 @@ from heteps.workers.trainer import Learner, Trainer
 
 
 class Ranked:
-    """The properties that tell a script its worker's place in the job."""
+    """What strategies and the client have in common: a worker's place in the job, and the small collectives."""
 
     _connection: Connection
 
@@ -48,6 +48,22 @@ class Ranked:
     def world_size(self) -> int:
         """The number of workers when this one joined, itself included."""
         return self._connection.session.position.world_size
+
+    def broadcast(self, value: Any) -> Any:
+        """The chief's `value`, such as a split or a vocabulary. Every worker calls this, between epochs.
+
+        A value is plain data and arrays, of up to 64 MiB. A worker that starts late or resumes gets the same one.
+        """
+        self._end_epoch()
+        return self._connection.run(self._connection.worker.broadcast(value))
+
+    def gather(self, value: Any) -> list[Any]:
+        """The `value` of each worker that is in the job now, in the order of their ranks. See `broadcast`."""
+        self._end_epoch()
+        return self._connection.run(self._connection.worker.gather(value))
+
+    def _end_epoch(self) -> None:
+        """Leave the epoch that the script has broken out of, if any."""
 
 
 class _ScriptLearner(Learner):
@@ -94,7 +110,7 @@ class NumpyClient(Ranked):
         reference, mode = whole("batch_size", batch_size), checked_mode("async", None, correction)
         arrays = NamedArrays("variables", variables, rule, sort=True)
         buffers, worker = self._connection.allocate(arrays.variables), self._connection.worker
-        self._leave_epoch()
+        self._end_epoch()
         self._arrays, self._rate, self._epochs, self._trainer = None, rate, 0, Trainer(worker, self._learner)
         arrays.initialize(buffers)
         signature = ModelSignature(arrays.variables, reference, mode, script={"names": sorted(variables)})
@@ -141,11 +157,11 @@ class NumpyClient(Ranked):
 
     def barrier(self) -> None:
         """Wait until every worker has called this. All their earlier pushes are then applied."""
-        self._leave_epoch()
+        self._end_epoch()
         self._run(self._connection.worker.barrier())
 
     def _batches(self, examples: int, shuffle: bool) -> Iterator[NDArray[np.intp]]:
-        self._leave_epoch()
+        self._end_epoch()
         signature, self._epochs = EpochSignature(examples, self._epochs, shuffle=shuffle), self._epochs + 1
         self._epoch = epoch = self._run(self._trainer.open_epoch(signature, random.getrandbits(32)))
         try:
@@ -155,15 +171,16 @@ class NumpyClient(Ranked):
                 yield indices[batch.start : batch.stop]
                 if self._epoch is not epoch:
                     raise HetepsError(
-                        "This epoch was left by a call of barrier, batches or declare. Make those between epochs."
+                        "This epoch was left by a call of barrier, batches, broadcast, declare or gather. "
+                        "Make those between epochs."
                     )
                 if self._batch:
                     raise HetepsError("A batch was not pushed. Call push once for each batch, with zeros to skip.")
         finally:
             if self._epoch is epoch:  # an abandoned iterator may be collected during a later epoch
-                self._leave_epoch()
+                self._end_epoch()
 
-    def _leave_epoch(self) -> None:
+    def _end_epoch(self) -> None:
         """The coordinator takes back this worker's lease at its next collective."""
         self._batch = self._epoch = None
 

@@ -11,7 +11,15 @@ from heteps.protocol.effects import Coroutine
 from heteps.protocol.layout import Layout
 from heteps.protocol.messages.leases import EpochResult, RequestLease
 from heteps.protocol.messages.members import GetModel, ModelView
-from heteps.protocol.messages.training import Broadcast, EpochSignature, ModelSignature, Payload, Signature
+from heteps.protocol.messages.training import (
+    Broadcast,
+    Chunk,
+    EpochSignature,
+    GetChunks,
+    ModelSignature,
+    Payload,
+    Signature,
+)
 from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
@@ -108,7 +116,7 @@ class _Observer(Worker):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, ObserverExchange(session))
-        self._epochs = 0
+        self._epochs = self._shared = 0
 
     def declare(self, buffers: Buffers, signature: ModelSignature, *rest: Any, **named: Any) -> Coroutine[Payload]:
         if signature.custom_loop:
@@ -128,6 +136,10 @@ class _Observer(Worker):
     def lease(self, request: RequestLease) -> Coroutine[EpochResult]:
         yield from ()
         return EpochResult(0, [], 0, None, stopped=False, ran_out=False)
+
+    def _share(self, *arguments: Any) -> Coroutine[list[Chunk]]:
+        self._shared += 1
+        return self.session.ask(GetChunks(self._shared - 1))
 
 
 class Evaluator(Connection):

@@ -1,15 +1,26 @@
 """A worker's side of the protocol, put together. It holds no socket, thread or clock."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
-from heteps.errors import Fenced
+from heteps.errors import Fenced, HetepsError
+from heteps.protocol import values
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages import training
 from heteps.protocol.messages.base import Logs, Message
 from heteps.protocol.messages.leases import Draw, EpochResult, Lease, RequestLease
-from heteps.protocol.messages.training import BarrierSignature, Broadcast, ModelSignature, Payload, Signature
+from heteps.protocol.messages.training import (
+    BarrierSignature,
+    Broadcast,
+    Chunk,
+    ModelSignature,
+    Payload,
+    Signature,
+    ValueSignature,
+)
 from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange
@@ -17,6 +28,8 @@ from heteps.workers.rows import FirstRows, RowExchange
 from heteps.workers.session import Session
 
 T = TypeVar("T")
+
+_CHUNK_BYTES = 256 << 10  # of all the chunks of one collective, which must not hold up the heartbeats for long
 
 
 class _Task(NamedTuple):
@@ -102,6 +115,40 @@ class Worker:
             yield from self.exchange.pull()
         return broadcast.stop, pulls
 
+    def broadcast(self, value: object) -> Coroutine[Any]:
+        """The chief's value. If the chief is lost before all of it has arrived, the next one sends its own."""
+        declined, received = self.session.declined, defaultdict[str, bytearray](bytearray)
+        encoded = cache(lambda: values.encode(value))
+
+        def task(broadcast: Broadcast) -> Coroutine[Payload]:
+            yield from ()
+            if declined and value is None:
+                raise HetepsError(
+                    f"The chief was lost before its broadcast, and {self.session.client.who}, which has taken over, "
+                    "has only None to send. Run the job again. A script in which every worker gives a value goes on."
+                )
+            return Payload(chunk=self._next_chunk(encoded(), received, _CHUNK_BYTES))
+
+        while True:
+            (chunk,) = yield from self._share(ValueSignature("broadcast"), None, _Task("value", task))
+            received[chunk.sender] += chunk.content
+            if chunk.last:
+                return values.decode(bytes(received[chunk.sender]))
+
+    def gather(self, value: object) -> Coroutine[list[Any]]:
+        """The values of the workers that are there from the first chunk to their last, by rank."""
+        encoded, received = values.encode(value), defaultdict[str, bytearray](bytearray)
+        own, size = self.session.client.instance_id, max(_CHUNK_BYTES // self.session.position.world_size, 64)
+        sending, whole = {own}, set[str]()
+        while sending:
+            offered = self._next_chunk(encoded, received, size) if own in sending else None
+            chunks = yield from self._share(ValueSignature("gather"), offered)
+            for chunk in chunks:
+                received[chunk.sender] += chunk.content
+            sending = {chunk.sender for chunk in chunks if not chunk.last}
+            whole |= {chunk.sender for chunk in chunks if chunk.last}
+        return [values.decode(bytes(content)) for sender, content in received.items() if sender in whole]
+
     def lease(self, request: RequestLease) -> Coroutine[Lease | EpochResult]:
         return self.session.ask(request)
 
@@ -109,6 +156,15 @@ class Worker:
         """The number of this worker's next batch in a custom loop."""
         batch, self.exchange.redrawn = yield from self._ask(Draw(stream, sequence))
         return batch
+
+    def _next_chunk(self, encoded: bytes, received: Mapping[str, bytearray], size: int) -> Chunk:
+        own = self.session.client.instance_id
+        start = len(received.get(own, b""))
+        return Chunk(own, encoded[start : start + size], start + size >= len(encoded))
+
+    def _share(self, signature: ValueSignature, own: Chunk | None, task: _Task | None = None) -> Coroutine[list[Chunk]]:
+        broadcast, result = yield from self._collective(signature, Payload(chunk=own), task)
+        return [result.chunk] if result.chunk else broadcast.chunks
 
     def _collective(
         self, signature: Signature, payload: Payload, task: _Task | None = None

@@ -1,5 +1,6 @@
 """Collectives: numbered steps of the script that every worker reaches, and that take effect once."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -9,7 +10,11 @@ from heteps.coordinator.membership.members import Member
 from heteps.protocol.layout import Variable
 from heteps.protocol.messages.training import Arrive, Broadcast, ChiefTask, ModelSignature, Payload, Signature
 
-_DOING = {"ModelSignature": "declaring a model", "EpochSignature": "starting an epoch"}
+_DOING = {
+    "ModelSignature": "declaring a model",
+    "EpochSignature": "starting an epoch",
+    "ValueSignature": "sharing a value",
+}
 _IN_WORDS = {
     "examples": "number of examples",
     "shapes": "shape of the examples",
@@ -39,14 +44,24 @@ class Collective(Struct, dict=True, eq=False):
         self.cleared = 0  # the incarnation that may do the chief's task: any chief before it is fenced
         self.heard_by: str | None = None  # the instance id of the last worker that was answered as the chief
 
-    def open(self, chief: Member) -> None:
-        own, payloads, self.payloads = self.payloads[chief.name], self.payloads.values(), {}
+    @property
+    def needs_all(self) -> bool:
+        """Whether it combines a value of every worker, and so must wait even for a straggler."""
+        return any(payload.sums or payload.chunk for payload in self.payloads.values())
+
+    def open(self, chief: Member, workers: Sequence[Member]) -> None:
+        chunks = [chunk for worker in workers if (chunk := self.payloads[worker.name].chunk)]
+        own, payloads, self.payloads = (
+            structs.replace(self.payloads[chief.name], chunk=None),
+            self.payloads.values(),
+            {},
+        )
         sums: dict[str, list[float]] = {}
         for payload in payloads:
             for key, values in payload.sums.items():
                 sums[key] = [one + other for one, other in zip_longest(sums.get(key, ()), values, fillvalue=0.0)]
         same_order = all(payload.fingerprint == own.fingerprint for payload in payloads)
-        self.broadcast = Broadcast(own, any(payload.stop for payload in payloads), same_order, sums)
+        self.broadcast = Broadcast(own, any(payload.stop for payload in payloads), same_order, sums, chunks=chunks)
         self.cleared, self.result = chief.incarnation, None if self.chief_task else Payload()
 
     def disagreement(self, other: str, arrival: Arrive) -> str | None:

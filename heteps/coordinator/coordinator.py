@@ -20,7 +20,11 @@ Handler = Callable[["Coordinator", Any, Context], object]  # gives the reply to 
 Answers = list[tuple[Respond[Any], Answer[object]]]
 
 _CHECK_SECONDS = 0.2
-_AWAITED: dict[type, str] = {members.Save: "a checkpoint", members.Drain: "the shards to move"}
+_AWAITED: dict[type, str] = {
+    members.Save: "a checkpoint",
+    members.Drain: "the shards to move",
+    training.GetChunks: "the workers to share a value",
+}
 
 
 class _Parked(NamedTuple):
@@ -176,6 +180,13 @@ class Coordinator:
         ready = job.plan.model == job.model >= 0 and not job.declaring
         epochs = len(job.epochs) - (job.open_epoch is not None)
         return members.ModelView(job.identity, job.model, signature, tables, ready, epochs, self._progress)
+
+    def on_get_chunks(self, message: training.GetChunks, sender: Context) -> list[training.Chunk] | None:
+        self._while_running(sender)
+        shared = [each for each in self.job.collectives if isinstance(each.signature, training.ValueSignature)]
+        if message.index >= len(shared) or (result := shared[message.index].result) is None:
+            return None
+        return [result.chunk] if result.chunk else shared[message.index].broadcast.chunks
 
     def on_get_status(self, message: members.GetStatus, sender: Context) -> members.StatusReply:
         return members.StatusReply(self.addresses(), self.status(message.epochs_from, history=message.history))

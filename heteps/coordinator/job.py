@@ -190,16 +190,20 @@ class Job(JobRecord):
         return f"the chief to send its {unfinished.chief_task if unfinished else 'weights'}"
 
     def open_collective(self) -> bool:
-        """Open the collective that every worker has reached, if there is one."""
+        """Open the collective that every worker has reached, but for stragglers, if there is one."""
         collective, number = self._gathering, len(self.collectives)
-        if collective is None or any(worker.collective < number for worker in self.membership.workers()):
+        if collective is None:
             return False
-        if (chief := self.membership.appoint()) is None:
+        workers = self.membership.workers()
+        arrived = [worker for worker in workers if worker.collective >= number]
+        if not arrived or any(w.collective < number and (collective.needs_all or not w.straggler) for w in workers):
             return False
+        chief = self.membership.appoint(number)
+        assert chief
         self._gathering, self.membership.chief_done = None, False
         self.collectives.append(collective)
         self.changed()
-        collective.open(chief)
+        collective.open(chief, arrived)
         try:
             if isinstance(collective.signature, ModelSignature) and not collective.error:
                 self._declare(number, collective.signature)
@@ -231,6 +235,7 @@ class Job(JobRecord):
     def _compare(self, worker: Member, collective: Collective, arrival: Arrive) -> None:
         """Take a worker's first arrival at a collective, and check it against the others'."""
         worker.collective, self.dirty, workers = arrival.number, True, self.membership.workers
+        worker.straggler &= arrival.number < len(self.collectives) - 1
         problem = collective.disagreement(worker.name, arrival)
         if collective is self._gathering:
             collective.payloads[worker.name] = arrival.payload

@@ -3,11 +3,12 @@
 That is a log which is always compacted. A follower gets the entries that were written after its position.
 """
 
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 
 from heteps.protocol.messages.raft import Entries, LogPosition, StateDiff
 
 MOST_ENTRIES = 500  # in one message
+_MOST_BYTES = 256 << 10  # unless one entry has more
 
 
 class ReplicatedState:
@@ -43,6 +44,8 @@ class ReplicatedState:
         start = received.last_index if received.term == self.applied.term else 0
         newer = list(takewhile(lambda key: self._indices[key] > start, reversed(self._indices)))
         keys = list(islice(reversed(newer), MOST_ENTRIES))
+        sizes = accumulate(len(self.entries[key]) for key in keys)
+        keys = keys[: max(1, sum(size <= _MOST_BYTES for size in sizes))]
         more = len(keys) < len(newer)
         end = LogPosition(self.applied.term, self._indices[keys[-1]]) if more else self.applied
         return StateDiff(addresses, start, end, more, {key: self.entries[key] for key in keys})

@@ -45,6 +45,7 @@ class Member(Struct, dict=True, eq=False):
         self.seen = 0.0
         self.told = False  # whether it has heard of the job's end
         self.collective = -1  # the last one that it has reached
+        self.straggler = False  # collectives open without it, until it has caught up
         self.failed_rejoins = 0  # how often in a row it was lost without having pushed
         self.statistics = Statistics()
 
@@ -169,9 +170,11 @@ class Membership(MembershipRecord):
         chief = self.find(self.chief)
         return chief if chief and chief.live else None
 
-    def appoint(self) -> Member | None:
-        """The chief, who stays so while it lives. Then the worker that is furthest along becomes chief."""
-        chief = self.live_chief() or max(self.workers(), key=lambda worker: worker.collective, default=None)
+    def appoint(self, reached: int = -1) -> Member | None:
+        """The chief, who stays so while it lives and has `reached` that collective. Else the worker furthest along."""
+        chief = self.live_chief()
+        if chief is None or chief.collective < reached:
+            chief = max(self.workers(), key=lambda worker: worker.collective, default=None)
         self.chief = chief.info.instance_id if chief else None
         return chief
 

@@ -12,7 +12,7 @@ from heteps.protocol.messages.base import Ack, Amount, Count, Logs, Message
 from heteps.tables.spec import Table
 
 Batching = Literal["free", "given", "whole"]  # batches are resized by speed, only as a group asks, or never
-ChiefTask = Literal["weights", "logs"]  # the first writes to the shards
+ChiefTask = Literal["weights", "logs", "value"]  # the first writes to the shards
 
 
 class Mode(Struct, frozen=True):
@@ -51,7 +51,21 @@ class BarrierSignature(Struct, tag=True):
     place: str | None = None  # in the script
 
 
-Signature = ModelSignature | EpochSignature | BarrierSignature
+class ValueSignature(Struct, tag=True):
+    """What must be equal on all workers when they share a value of the script's."""
+
+    operation: Literal["broadcast", "gather"]
+
+
+Signature = ModelSignature | EpochSignature | BarrierSignature | ValueSignature
+
+
+class Chunk(Struct, array_like=True):
+    """The next bytes of one worker's encoded value. A long value takes several collectives, a chunk in each."""
+
+    sender: str  # an instance id
+    content: bytes
+    last: bool
 
 
 class Payload(Struct, omit_defaults=True):
@@ -68,6 +82,7 @@ class Payload(Struct, omit_defaults=True):
     rate: float | None = None
     logs: Logs | None = None
     sums: dict[str, list[float]] = {}
+    chunk: Chunk | None = None
 
 
 class Broadcast(Struct):
@@ -78,6 +93,7 @@ class Broadcast(Struct):
     same_order: bool = True  # whether all fingerprints are equal
     sums: dict[str, list[float]] = {}
     epoch: int = 0  # that it starts, counted over the whole job
+    chunks: list[Chunk] = []  # by rank
 
 
 class Released(Struct):
@@ -97,6 +113,12 @@ class Arrive(Message[Released]):
     signature: Signature
     payload: Payload
     chief_task: ChiefTask | None = None
+
+
+class GetChunks(Message[list[Chunk]]):
+    """An evaluator's request for what the workers have shared in one of their collectives with a `ValueSignature`."""
+
+    index: Count  # among those
 
 
 class FinishTask(Message[Ack]):
