@@ -15,6 +15,7 @@ from typer import Argument, Exit, Option
 from heteps.cli import options
 from heteps.config import settings
 from heteps.config.address import Address
+from heteps.config.printable import printable
 from heteps.errors import HetepsError, LinkError
 from heteps.monitoring.text import status_lines
 from heteps.protocol.status import Status, to_json
@@ -55,7 +56,7 @@ def drain(
         raise HetepsError("Several addresses do not say which server to drain. Give one, or add the server's name.")
     with closing(AdminClient("heteps drain", addresses, settings.timeout(timeout))) as admin:
         drained = admin.drain(name)
-    print(f"{drained} holds nothing now, and has left the job.")
+    print(f"{printable(drained)} holds nothing now, and has left the job.")
 
 
 def _following(admin: AdminClient, found: Status) -> Iterator[Status]:
@@ -91,4 +92,5 @@ def _show(statuses: Iterator[Status], *, json: bool) -> None:
 def _text(found: Status) -> str:
     encoding = sys.stdout.encoding or "ascii"
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-    return "\n".join(status_lines(found, width)).encode(encoding, "backslashreplace").decode(encoding)
+    lines = map(printable, status_lines(found, width))
+    return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)

@@ -10,7 +10,8 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from heteps.config import units
+from heteps.config import cluster_errors, units
+from heteps.config.printable import printable
 from heteps.errors import HetepsError, suggestion
 
 MAX_FILE_BYTES = 1 << 20
@@ -30,7 +31,7 @@ def _name(text: str) -> str:
 def _environment(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not re.fullmatch(r"[^=\0]+", name) or "\0" in value:
-            raise ValueError(f"{name!r} cannot be set as an environment variable.")
+            raise ValueError(f"{name!r} cannot be set as an environment variable. Write it like `env: {{TZ: UTC}}`.")
     return variables
 
 
@@ -49,10 +50,9 @@ class _Entry(pydantic.BaseModel, frozen=True, defer_build=True):
             return {}
         if not isinstance(given, dict):
             return given
-        for key in given:
+        for key, value in given.items():
             if key not in cls.model_fields:
-                hint = "Put a space after the colon." if ":" in str(key) else suggestion(str(key), cls.model_fields)
-                raise ValueError(f"unknown key '{key}'. {hint}")
+                raise ValueError(cluster_errors.unknown_key(str(key), value, cls.model_fields))
         return {key: value for key, value in given.items() if value not in _UNSET}
 
 
@@ -141,11 +141,13 @@ class Cluster(_Entry, frozen=True):
 
     @classmethod
     def from_yaml(cls, text: str) -> "Cluster":
-        """Read what `to_yaml` has written."""
+        """Read what `to_yaml` has written in any release. Unlike `parse`, it suspects no wrong indentation."""
         return cls.model_validate(yaml.load(text.encode(), _Loader))
 
     def to_yaml(self) -> str:
         content = self.model_dump(exclude_defaults=True)
+        if cluster_errors.misplaced_role(content):  # a group of servers is called `workers`, beside the default ones
+            content["workers"] = {name: {} for name in self.workers}
         for group in content["servers"].values():
             if "bandwidth" in group:
                 group["bandwidth"] = f"{group['bandwidth']}bit"
@@ -233,7 +235,7 @@ def load(path: Path) -> Cluster:
         raise HetepsError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise HetepsError(f"{path}{line}: {_syntax_problem(error, content)}.") from None
+        raise HetepsError(f"{path}{line}: {printable(cluster_errors.syntax_problem(error, content))}.") from None
     except yaml.YAMLError:
         raise HetepsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -241,32 +243,10 @@ def load(path: Path) -> Cluster:
 
 
 def parse(content: object, source: str) -> Cluster:
+    """The cluster that a user has described."""
     try:
-        return Cluster.model_validate(content)
+        if not (mistake := cluster_errors.misplaced_role(content)):
+            return Cluster.model_validate(content)
     except pydantic.ValidationError as error:
-        raise HetepsError(f"{source}: {_describe(error)}") from None
-
-
-def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    if "'\\t'" in str(error.problem):
-        return "found a tab. Use spaces"
-    if "'`'" in str(error.problem) and b"```" in content:
-        return "found the fence of a Markdown code block. Remove the lines that start with ```"
-    problem = ", ".join(part for part in (error.context, error.problem) if part)
-    if "\N{NO-BREAK SPACE}".encode() in content:
-        return f"{problem}. The file has no-break spaces, as text pasted from a web page does. Use plain spaces"
-    return problem
-
-
-def _describe(error: pydantic.ValidationError) -> str:
-    first = error.errors()[0]
-    where = ".".join(str(part) for part in first["loc"] if part != "[key]")
-    if first["type"] == "missing":
-        return f"'{where}' is missing. Add it with at least one group, as in `{where}: {{main: {{}}}}`."
-    if first["type"] == "value_error":
-        problem = str(first["ctx"]["error"])
-    elif first["type"] in ("model_type", "dict_type"):
-        problem = "expected `key: value` entries here."
-    else:
-        problem = f"{first['msg'].replace('Input should', 'must')}; found {str(first['input'])[:60]!r}."
-    return f"{where}: {problem}" if where else problem
+        mistake = cluster_errors.describe(error)
+    raise HetepsError(f"{source}: {printable(mistake)}")

@@ -6,13 +6,20 @@ from pathlib import Path
 
 import pytest
 
+from heteps.cli import admin
 from heteps.cli.main import main
+from heteps.config.cluster import parse
+from heteps.config.deadlines import Deadlines
+from heteps.config.job import JobConfig
+from heteps.servers.server import Server
+from tests.support.threaded_jobs import ANY_PORT
 
 FILES = {
     "script.py": "",
     "key.yaml": "servers: {a: {memroy: 1Gi}}",
     "unit.yaml": "servers: {a: {memory: 512m}}",
     "twice.yaml": "servers:\n  a: {}\n  a: {}",
+    "indented.yaml": "servers:\n  a: {}\n  workers:\n    replicas: 3",
     "token.yaml": "servers: {a: {}}\nworkers: {b: {env: {HETEPS_TOKEN: own}}}",
     "gpu.yaml": "servers: {a: {}}\nworkers: {b: {gpu: 999}}",
 }
@@ -26,6 +33,7 @@ FILES = {
         ("run --cluster key.yaml script.py", "Did you mean 'memory'"),
         ("run --cluster unit.yaml script.py", "512m"),
         ("run --cluster twice.yaml script.py", "duplicate 'a'"),
+        ("run --cluster indented.yaml script.py", "'workers' is indented under 'servers'"),
         ("run --cluster token.yaml script.py", "a job has one token"),
         ("run --cluster gpu.yaml script.py", "device"),
         ("run --cluster gpu.yaml --workers 2 script.py", "Leave out --servers and --workers"),
@@ -59,3 +67,10 @@ def test_one_message(
     assert stop.value.code and not out
     assert message in (err.splitlines()[-1] if stop.value.code == 2 else str(stop.value.code) + err)
     assert "\n" not in str(stop.value.code)
+
+
+def test_a_clusters_name_stays_text_in_the_status(capsys: pytest.CaptureFixture[str]) -> None:
+    cluster = parse({"name": "Zoë's 研究室\nlab: finished\x1b[2J\x9b\u202e", "servers": {"a": {}}}, "lab.yaml")
+    with Server(ANY_PORT, 60, JobConfig(cluster, Deadlines(60))) as server:
+        admin.status(str(server.address))
+    assert capsys.readouterr().out.startswith(r"Zoë's 研究室\nlab: finished\x1b[2J\x9b\u202e: ")
