@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from numpy.typing import NDArray
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import auto_control_deps_utils, ops
@@ -110,7 +111,16 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
         return replica_id_in_sync_group
 
     def _in_multi_worker_mode(self) -> bool:
+        """No: tools would then have every worker take part in a save, and find each other through TF_CONFIG."""
         return False
+
+    experimental_between_graph = experimental_should_init = True  # each worker builds its own graph and variables
+
+    @property
+    def should_checkpoint(self) -> bool:
+        return bool(self._container_strategy().is_chief)
+
+    should_save_summary = should_checkpoint
 
     @property
     def _num_replicas_in_sync(self) -> int:
@@ -135,6 +145,18 @@ def strategy_of_optimizer(optimizer: Any) -> Any:
 def adopt(optimizer: Any, strategy: Any) -> None:
     """Let an optimizer that was made outside the scope work inside it."""
     optimizer._distribution_strategy = strategy
+
+
+@contextmanager
+def creating_variables_at_once() -> Iterator[None]:
+    """Keras builds a subclassed model's layers in a stateless scope, where a new variable has no tf.Variable yet."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def tf_variable(variable: Any) -> Any:
@@ -169,6 +191,14 @@ def in_own_scope() -> bool:
 def rewire(operation: Any, source: Any) -> None:
     """Give an operation of a graph that is being built another first input."""
     operation._update_input(0, source)
+
+
+def keras_origin(symbolic: Any) -> tuple[str | None, Any]:
+    """The class of the stock layer or operation that has made a KerasTensor, and its first input, if there are any."""
+    operation, node, _ = getattr(symbolic, "_keras_history", (None, 0, 0))
+    if operation is None or not type(operation).__module__.startswith("keras."):
+        return None, None
+    return type(operation).__name__, next(iter(operation._inbound_nodes[node].input_tensors), None)
 
 
 def flat_caller(function: Any) -> Callable[[list[Any]], Any]:

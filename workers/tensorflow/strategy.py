@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -22,6 +22,7 @@ from heteps.workers.tensorflow.custom_loop import CustomLoop
 from heteps.workers.tensorflow.datasets import DistributedDatasets, undistributed
 from heteps.workers.tensorflow.embedding import conversion
 from heteps.workers.tensorflow.embedding.lookups import own_errors
+from heteps.workers.tensorflow.tuner.hook import route_tuners
 
 
 class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
@@ -37,6 +38,11 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
         self._datasets = DistributedDatasets(self._connection, loop)
         super().__init__(private.Extended(self, loop, loop.scope.track))
         _route_keras(self.world_size)
+        route_tuners()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """A process is one worker, so a copy of a callback that holds the strategy holds this same one."""
+        return self
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """What `model.fit` runs for a model made in the scope. It has the same arguments and result."""
@@ -68,6 +74,13 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
         """For a custom loop: wait for every worker. All then have the same weights and optimizer state."""
         self._end_epoch()
         self._datasets.loop.barrier("strategy.barrier()")
+
+    def gather(self, value: Any, axis: int | None = None) -> Any:
+        """The `value` of each worker that is in the job now, in the order of their ranks. See `broadcast`.
+
+        With an `axis` it is `tf.distribute.Strategy.gather`, over replicas, of which each worker has just its own.
+        """
+        return super().gather(value) if axis is None else tf.distribute.Strategy.gather(self, value, axis)
 
     def distribute_files(self, files: Iterable[str | os.PathLike[str]], read: Callable[[str], Any]) -> Files:
         """Data for `fit` that is leased a file at a time, so that a worker reads only its own files.

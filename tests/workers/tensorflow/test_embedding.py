@@ -124,6 +124,26 @@ def bag(kind, size=IDS, dtype="int64", **settings):
     return keras.Sequential([keras.Input((5,), dtype=dtype), table, layers.GlobalAveragePooling1D(), layers.Dense(1)])
 
 
+def test_a_subclassed_model_builds_its_table_when_it_first_trains(strategy):
+    class Subclassed(keras.Model):
+        def __init__(self, kind):
+            super().__init__()
+            self.table = kind(IDS, 1, "ones")
+
+        def call(self, ids):
+            return keras.ops.mean(self.table(ids), 1)
+
+    with strategy.scope():
+        ours = Subclassed(heteps.Embedding)
+        ours.compile("sgd", "mse")
+    stock = Subclassed(layers.Embedding)
+    stock.compile("sgd", "mse")
+    for model in (ours, stock):
+        model.fit(X[0], Y, **FIT)
+    assert_same(ours, stock, 1e-6)
+    assert np.abs(weights(ours)[0] - 1).max() > 1e-3
+
+
 @pytest.mark.long
 def test_a_regularizer_sees_each_row_of_the_batch_once(strategy):
     ours, stock = pair(strategy, bag, size=3, embeddings_regularizer=keras.regularizers.L2(0.5))

@@ -17,6 +17,7 @@ from heteps.optimizers.kernels import Floats
 from heteps.tables.initial import Distribution, Initial
 from heteps.tables.spec import Table
 from heteps.workers.tensorflow import private
+from heteps.workers.tensorflow.embedding import id_types
 from heteps.workers.tensorflow.embedding.gradients import ANCHOR_SIZE
 from heteps.workers.tensorflow.embedding.lookups import rows_of
 from heteps.workers.tensorflow.embedding.tables import TableProxy
@@ -40,6 +41,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
     """
 
     built: bool
+    _loaded = False
 
     def __init__(
         self,
@@ -89,10 +91,12 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
-        anchor = self.add_weight(shape=(ANCHOR_SIZE,), initializer="zeros", name="embeddings", autocast=False)
+        with private.creating_variables_at_once():
+            anchor = self.add_weight(shape=(ANCHOR_SIZE,), initializer="zeros", name="embeddings", autocast=False)
+            variable = anchor.value
         initial = self._initial or Initial("uniform", 0.0, 0.0, 0)
         table = Table("", self.name, self.output_dim, initial, self.input_dim, self.max_rows, self.max_age)
-        self._proxy = TableProxy(table, anchor.value)
+        self._proxy = TableProxy(table, variable)
         self.built = True
         if not self._initial:
             with tf.init_scope():
@@ -121,7 +125,8 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         return (*input_shape, self.output_dim)
 
     def compute_output_spec(self, inputs: Any) -> Any:
-        self._check_type(tf.as_dtype(inputs.dtype))
+        if not self._loaded:
+            id_types.check_symbolic(self.name, self.input_dim, inputs)
         ragged = getattr(inputs, "ragged", False)
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype, ragged=ragged)
 
@@ -179,22 +184,20 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         own["embeddings_regularizer"] = keras.regularizers.serialize(self.embeddings_regularizer)
         return {**super().get_config(), **own}
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """A saved model opens even if the type of its ids is wrong, so that its weights can be taken. No call works."""
+        layer = super().from_config(config)
+        layer._loaded = True
+        return layer
+
     def _keys(self, inputs: Any) -> Any:
-        self._check_type(inputs.dtype)
+        id_types.check_type(self.name, self.input_dim, inputs.dtype)
         if inputs.dtype != tf.string:
             return tf.cast(inputs, tf.int64)
         # What keras.layers.Hashing does with a mask_value, so that plain layers can find the same rows.
         hashed = 1 + tf.strings.to_hash_bucket_fast(inputs, TEXT_KEYS - 1)
         return tf.where(tf.equal(inputs, ""), tf.zeros_like(hashed), hashed)
-
-    def _check_type(self, dtype: Any) -> None:
-        if dtype == tf.string and self.input_dim:
-            raise HetepsError(f"The table '{self.name}' was given strings. Make its input_dim None to allow them.")
-        if dtype.is_floating and not self.input_dim:
-            raise HetepsError(
-                f"The table '{self.name}' was given {dtype.name} keys, which would merge large ids. "
-                'Start the model with keras.Input(shape, dtype="int64"), or dtype="string".'
-            )
 
     def _check_training(self) -> None:
         if not (self._in_scope or self._proxy.connection or private.in_own_scope()):

@@ -7,6 +7,7 @@ before it, unless it depends on them: what is left is one operation, and so one 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,6 +15,7 @@ import tensorflow as tf
 from heteps.errors import HetepsError
 from heteps.workers.tensorflow import private
 from heteps.workers.tensorflow.embedding.gradients import ANCHOR_SIZE
+from heteps.workers.tensorflow.embedding.id_types import Bounds, bounds_on_path
 from heteps.workers.tensorflow.embedding.tables import TableProxy, look_up
 
 _failures: list[BaseException] = []  # the last one inside a graph
@@ -23,7 +25,9 @@ class _Lookup(NamedTuple):
     """One call of an embedding layer in the graph that is being built."""
 
     proxy: "weakref.ref[TableProxy]"  # TensorFlow keeps the functions of a graph for ever
-    inputs: list[Any]  # the ids, and the anchor: its assignment orders a lookup after a custom loop's update
+    # The ids; the anchor, whose assignment orders a lookup after a custom loop's update; and a tensor for each bound.
+    inputs: list[Any]
+    bounds: list[Bounds]
     outlet: Any  # the operation that the rest of the model reads the rows from
 
 
@@ -45,7 +49,9 @@ def rows_of(proxy: TableProxy, ids: Any, check_training: Callable[[], None]) -> 
     if tf.executing_eagerly():
         rows = tf.constant(look_up([(proxy, private.view(ids))])[0])
     else:
-        rows = tf.stop_gradient(_in_graph(proxy, [tf.identity(ids), anchor]))
+        checked = bounds_on_path(ids, proxy.table.size)
+        inputs = [tf.identity(ids), anchor, *(tensor for tensor, _ in checked)]
+        rows = tf.stop_gradient(_in_graph(proxy, inputs, [bounds for _, bounds in checked]))
 
     def record(*arrays: Any) -> list[Any]:
         alive = gradients()
@@ -64,23 +70,30 @@ def rows_of(proxy: TableProxy, ids: Any, check_training: Callable[[], None]) -> 
     return anchored(anchor, rows)
 
 
-def _in_graph(proxy: TableProxy, inputs: list[Any]) -> Any:
+def _in_graph(proxy: TableProxy, inputs: list[Any], bounds: list[Bounds]) -> Any:
     if private.in_xla():
         raise HetepsError(f"XLA cannot compile the lookups of the table '{proxy.table.name}'. Leave out jit_compile.")
     graph = tf.compat.v1.get_default_graph()
     earlier: list[_Lookup] = getattr(graph, "heteps_lookups", [])
     if earlier and _follows(graph, earlier, inputs):
         earlier = []
-    proxies = [*(use.proxy for use in earlier), weakref.ref(proxy)]
+    uses = [*((use.proxy, use.bounds) for use in earlier), (weakref.ref(proxy), bounds)]
 
     def fetch(*arrays: Any) -> list[Any]:
-        return look_up([(alive, ids) for each, ids in zip(proxies, arrays[::2], strict=True) if (alive := each())])
+        wanted, rest = [], iter(arrays)
+        for reference, checks in uses:
+            ids, _, *checked = islice(rest, 2 + len(checks))
+            if alive := reference():
+                for check, values in zip(checks, checked, strict=True):
+                    check.check(alive.table.name, values)
+                wanted.append((alive, ids))
+        return look_up(wanted)
 
-    *others, own = _python(fetch, [*(tensor for use in earlier for tensor in use.inputs), *inputs], len(proxies))
+    *others, own = _python(fetch, [*(tensor for use in earlier for tensor in use.inputs), *inputs], len(uses))
     for use, rows in zip(earlier, others, strict=True):
         private.rewire(use.outlet, rows)  # the operation that it read before is now unused, and never runs
     outlet = tf.identity(own)
-    graph.heteps_lookups = [*earlier, _Lookup(proxies[-1], inputs, outlet.op)]
+    graph.heteps_lookups = [*earlier, _Lookup(weakref.ref(proxy), inputs, bounds, outlet.op)]
     return tf.ensure_shape(outlet, [inputs[0].shape[0], proxy.table.width])
 
 
