@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from heteps.config import restart as _restart  # noqa: F401 (it notes how the process has started)
 from heteps.errors import HetepsError
 
 if TYPE_CHECKING:

@@ -20,6 +20,10 @@ class Fenced(HetepsError):
     """The job has fenced this incarnation of a member, and refuses its requests. The member must join again."""
 
 
+class RolledBack(HetepsError):
+    """The job has gone back to a checkpoint that this worker's script has passed. The script must start again."""
+
+
 class Moved(HetepsError):
     """A request came to a server that cannot serve it at present. It changed nothing, and may be sent again."""
 

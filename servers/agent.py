@@ -49,6 +49,8 @@ class ServerAgent:
         """Serve until the job has ended, or this server is drained. Raises the reason if the job has failed."""
         wait = Wait(self._client)
         while not (coordinator := self._client.coordinator or (yield from self._client.locate())):
+            if self._client.servers and not self._client.own_address:  # they may need it to elect a coordinator
+                self._client.own_address = self._advertise(next(iter(self._client.servers)))
             wait.go_on(self._client.sought)
             yield RETRY_SECONDS
         self.info = structs.replace(self.info, address=self._advertise(coordinator))
@@ -132,7 +134,7 @@ class ServerAgent:
                 case commands.WriteCheckpoint():
                     self._checkpoints.write(command)
                 case commands.LoadCheckpoint():
-                    result.checkpoint = self._checkpoints.load()
+                    result.checkpoint = self._checkpoints.load(command)
         except HetepsError as error:
             result.error = str(error)
         except MemoryError:

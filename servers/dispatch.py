@@ -66,6 +66,7 @@ _TABLE = (
     _shard_set(shards.Replicate, ShardSet.replicate),
     _shard_set(shards.Fetch, ShardSet.fetch),
     _checkpoints(shards.FetchCheckpoint, CheckpointWriter.fetch),
+    _checkpoints(members.FetchRetained, CheckpointWriter.fetch_retained),
     _election(raft.Locate, Election.on_locate),
     _election(raft.RequestVote, Election.on_request_vote),
     _election(raft.Follow, Election.on_follow),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from heteps.errors import HetepsError
@@ -10,7 +9,7 @@ from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.members import Drain, MemberInfo, Save
 from heteps.servers.agent import ServerAgent
-from heteps.servers.checkpoints.folder import Folder
+from heteps.servers.checkpoints.folder import ON_DISK, Storage
 from heteps.servers.checkpoints.writer import CheckpointWriter
 from heteps.servers.consensus.election import TICK_SECONDS, Election
 from heteps.servers.stores.base import CPU, Device
@@ -32,11 +31,11 @@ class Node:
         info: MemberInfo,
         advertise: Callable[[str], str],
         folder: str | None = None,
-        folder_at: Callable[[Path], Folder] = Folder,
+        storage: Storage = ON_DISK,
         device: Device = CPU,
     ) -> None:
         self.client, client.instance_id = client, info.instance_id
-        self.checkpoints = CheckpointWriter(client, folder, folder_at)
+        self.checkpoints = CheckpointWriter(client, folder, storage)
         self.agent = ServerAgent(client, info, self.checkpoints, advertise, device)
         self.election = Election(client, self.checkpoints, self.agent)
 

@@ -79,6 +79,8 @@ class Server:
         try:
             if isinstance(job, JobConfig):
                 self._node.election.bootstrap(job)
+            elif folder:
+                self._node.election.recall(folder)
         except BaseException:
             self.stop()
             raise

@@ -11,7 +11,7 @@ from heteps import optimizers
 from heteps.config.arguments import number, whole
 from heteps.errors import HetepsError
 from heteps.protocol.effects import Coroutine
-from heteps.protocol.messages.training import EpochSignature, ModelSignature
+from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
@@ -114,7 +114,13 @@ class NumpyClient(Ranked):
         self._arrays, self._rate, self._epochs, self._trainer = None, rate, 0, Trainer(worker, self._learner)
         arrays.initialize(buffers)
         signature = ModelSignature(arrays.variables, reference, mode, script={"names": sorted(variables)})
-        self._run(worker.declare(buffers, signature))
+        self._run(worker.declare(buffers, signature, Payload(described_rate=repr(rate))))
+        if worker.earlier_rate:
+            raise HetepsError(
+                f"The job resumes from a checkpoint that was trained with learning_rate={worker.earlier_rate}, and "
+                f"the script now has {rate!r}. To go on at another rate, declare the old one and give `push` the new. "
+                "To start afresh, give --checkpoint-dir another folder."
+            )
         self._arrays = arrays
         self.barrier()  # nobody pushes before all have the initial values
         return arrays.copy(buffers)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import ParamSpec, TypeVar
 
-from heteps.config import devices, machine, settings
+from heteps.config import devices, machine, restart, settings
 from heteps.config.address import Address
-from heteps.errors import HetepsError, JobEnded
+from heteps.errors import HetepsError, JobEnded, RolledBack
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.memory import allocate
@@ -40,7 +40,7 @@ class Connection:
     def __init__(self, addresses: Sequence[Address], name: str | None, timeout: float) -> None:
         compression = settings.compression()
         self._runner, self._heartbeat_runner = Runner(), Runner()
-        self._closed = False
+        self._closed = self._outdated = False
         self._lock = threading.RLock()  # TensorFlow looks up rows from threads of its own
         self._client = client_for(name or "This worker", addresses, timeout)
         info = MemberInfo("worker", name, secrets.token_hex(8), os.getpid(), machine.name(), devices.own())
@@ -79,6 +79,9 @@ class Connection:
         except JobEnded as ended:
             _log.warning("heteps: %s %s has nothing to do, and exits.", ended, self._client.who)
             raise SystemExit(0) from None
+        except RolledBack as reason:
+            self._outdated = True
+            raise restart.unwinding(reason) from None
 
     def unlocked(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a framework's or a user's code from within a coroutine. It may look up rows from any thread."""
@@ -90,7 +93,9 @@ class Connection:
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the job. With an `error` the job fails, since the same script would meet it on every worker."""
-        if error is None:
+        if self._outdated:  # the job is waiting for its restart
+            self._leave(None)
+        elif error is None:
             self._leave(self.session.leave())
         elif isinstance(error, KeyboardInterrupt):
             self.resign("was interrupted")
@@ -104,12 +109,13 @@ class Connection:
         """Hand the lease back. A signal handler may call this in the middle of any other method."""
         self._leave(self.session.resign(why), wait=False)
 
-    def _leave(self, farewell: Coroutine[None], *, wait: bool = True) -> None:
+    def _leave(self, farewell: Coroutine[None] | None, *, wait: bool = True) -> None:
         if self._closed:
             return
         self._closed = True
-        with closing(Runner()) as runner:
-            runner.run(farewell)
+        if farewell:
+            with closing(Runner()) as runner:
+                runner.run(farewell)
         self._heartbeat_runner.close()
         if wait:
             self._runner.close()

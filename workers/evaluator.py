@@ -24,6 +24,7 @@ from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Exchange
+from heteps.workers.replay import ReplayExchange
 from heteps.workers.session import Session
 from heteps.workers.worker import Worker
 
@@ -52,7 +53,7 @@ class _ObserverSession(Session):
         self.client.job = (yield from self.ask(GetModel(-1))).job
 
 
-class ObserverExchange(Exchange):
+class ObserverExchange(ReplayExchange):
     """An exchange that reads whichever model the job trains at the moment, and never writes."""
 
     def __init__(self, session: Session) -> None:

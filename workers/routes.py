@@ -45,20 +45,23 @@ class Routes:
         self.shards: list[ShardAddress] = []
         self.shard_of = np.zeros(0, np.uint16)  # each bucket of rows
         self._session, self._client = session, session.client
-        self._model = -1
+        self.model = -1
+        self.replaced = False  # whether the job has gone on to a later model
+        self.retained: list[int] = []  # the earlier models whose weights the job keeps
         self._addresses: list[str] = []
         self._slowest = 0.0
 
     def follow(self, model: int) -> Coroutine[None]:
         """Route to the model that was declared in this collective."""
-        self._model, self.plan = model, 0
+        self.model, self.plan = model, 0
         yield from self.refresh()
 
     def refresh(self) -> Coroutine[int]:
         """Ask the coordinator for the plan. Returns the job's progress."""
         table = yield from self._session.ask(GetRoutes())
+        self.replaced, self.retained = table.model > self.model >= 0, table.retained
         if table.plan != self.plan:
-            self.plan, self.shards = table.plan, table.shards if table.model == self._model else []
+            self.plan, self.shards = table.plan, table.shards if table.model == self.model else []
             self._addresses = [self._client.dialable(shard.address) for shard in self.shards]
             if any(shard.buckets for shard in self.shards):
                 self.shard_of = np.zeros(BUCKETS, np.uint16)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import structs
+
 from heteps.errors import Fenced, HetepsError
 from heteps.protocol import values
 from heteps.protocol.effects import Coroutine
@@ -16,6 +18,7 @@ from heteps.protocol.messages.training import (
     BarrierSignature,
     Broadcast,
     Chunk,
+    EpochSignature,
     ModelSignature,
     Payload,
     Signature,
@@ -23,7 +26,7 @@ from heteps.protocol.messages.training import (
 )
 from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange
+from heteps.workers.replay import ReplayExchange
 from heteps.workers.rows import FirstRows, RowExchange
 from heteps.workers.session import Session
 
@@ -45,11 +48,13 @@ class Worker:
     Collectives are numbered in the order that the script makes them, and checkpoints store them by number.
     """
 
-    def __init__(self, session: Session, exchange: Exchange | None = None) -> None:
-        self.session, self.exchange = session, exchange or Exchange(session)
+    def __init__(self, session: Session, exchange: ReplayExchange | None = None) -> None:
+        self.session, self.exchange = session, exchange or ReplayExchange(session)
         self.rows = RowExchange(self.exchange)
         self.collectives = 0  # that it has reached
+        self._pushes = 0  # of the job, at the last of those
         self.resumed = False  # whether the last one came from a checkpoint
+        self.earlier_rate: str | None = None  # the declared model's in that checkpoint, if the script has changed it
 
     @property
     def is_chief(self) -> bool:
@@ -93,7 +98,10 @@ class Worker:
             yield from self.rows.assign(rows(broadcast.chief.tables))
             return Payload()
 
-        broadcast, _ = yield from self._collective(signature, payload or Payload(), _Task("weights", upload))
+        payload = payload or Payload()
+        broadcast, _ = yield from self._collective(signature, payload, _Task("weights", upload))
+        changed = self.resumed and payload.described_rate not in broadcast.rates
+        self.earlier_rate = broadcast.rates[0] if changed and broadcast.rates else None
         yield from exchange.routes.follow(model)
         yield from exchange.pull()
         return broadcast.chief
@@ -171,10 +179,14 @@ class Worker:
     ) -> Coroutine[tuple[Broadcast, Payload]]:
         """Returns what all workers learn, and the result of the chief's task."""
         number, self.collectives = self.collectives, self.collectives + 1
+        payload = structs.replace(payload, pushes=self.session.statistics.pushes)
         while True:
             released = yield from self._ask(training.Arrive(number, signature, payload, task.kind if task else None))
             self.session.is_chief, self.session.declined = released.is_chief, False
             self.exchange.replaying, self.resumed = released.past, released.resumed
+            if isinstance(signature, EpochSignature) or released.broadcast.pushes > self._pushes:
+                self.exchange.note_training()
+            self._pushes = max(self._pushes, released.broadcast.pushes)
             if released.result is not None or task is None:
                 return released.broadcast, released.result or Payload()
             with suppress(Fenced):

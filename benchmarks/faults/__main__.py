@@ -39,13 +39,13 @@ CASES = {
     "The first server is killed, with copies": Case(_COPIES, "server-0", signal.SIGKILL, "each with a copy"),
     "A server is paused, with copies": Case(_COPIES, "server-1", signal.SIGSTOP, "each with a copy"),
     "The first server is paused, with copies": Case(_COPIES, "server-0", signal.SIGSTOP, "each with a copy"),
-    "A server is killed, with checkpoints": Case(_SAVED, "server-1", signal.SIGKILL, "is restored"),
-    "The first server is killed, with checkpoints": Case(_SAVED, "server-0", signal.SIGKILL, "is restored"),
+    "A server is killed, with checkpoints": Case(_SAVED, "server-1", signal.SIGKILL, "goes back"),
+    "The first server is killed, with checkpoints": Case(_SAVED, "server-0", signal.SIGKILL, "goes back"),
 }
 
 
 def measure(case: Case, arrays: int) -> tuple[float, float, int]:
-    """The longest time with no push anywhere, the time until the fault was mended, and the updates lost."""
+    """The longest time with no push anywhere, the time until the fault was mended, and the updates undone."""
     with (
         temporary_commands() as commands,
         run(commands, f"--servers=3 --workers=3 {case.flags}", _EPOCHS, arrays) as job,
@@ -61,9 +61,8 @@ def measure(case: Case, arrays: int) -> tuple[float, float, int]:
         job.until(lambda: job.pushes()[-1] > start + mended, "a push")
         stall = max(later - earlier for earlier, later in pairwise(job.pushes()) if later > start)
         report, counts = job.finish()
-    if not report["lost_updates"]:
-        counting.assert_counted(counts, _EPOCHS)
-    return stall, mended, report["lost_updates"]
+    counting.assert_counted(counts, _EPOCHS)
+    return stall, mended, report["checkpoints"]["undone_updates"] if report["checkpoints"] else 0
 
 
 def main() -> None:
@@ -72,10 +71,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of each case, of which the median is shown")
     options = parser.parse_args()
     arrays = max(counting.ARRAYS, round(options.megabytes * 2**20 / 4 / counting.EXAMPLES))
-    print("| Fault | Longest stall | Mended after | Updates lost |\n| --- | --- | --- | --- |")
+    print("| Fault | Longest stall | Mended after | Updates trained again |\n| --- | --- | --- | --- |")
     for name, case in CASES.items():
-        stall, mended, lost = map(median, zip(*(measure(case, arrays) for _ in range(options.repeats)), strict=True))
-        print(f"| {name} | {stall:.2f} s | {f'{mended:.1f} s' if case.victim else ''} | {lost:g} |", flush=True)
+        stall, mended, undone = map(median, zip(*(measure(case, arrays) for _ in range(options.repeats)), strict=True))
+        print(f"| {name} | {stall:.2f} s | {f'{mended:.1f} s' if case.victim else ''} | {undone:g} |", flush=True)
 
 
 if __name__ == "__main__":

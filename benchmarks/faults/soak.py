@@ -65,7 +65,7 @@ def main() -> None:
         with run(commands, _FLAGS, epochs := len(report["epochs"]), _ARRAYS) as resumed:  # to that epoch's end
             _, counts = resumed.finish()
     assert_counted(counts, epochs)
-    print(f"Kills: {dict(kills)}. {epochs} epochs exact, {report['lost_updates']} updates lost.")
+    print(f"Kills: {dict(kills)}. {epochs} epochs exact.")
     print(
         "| Process | MiB, second quarter | MiB, last quarter | Threads | Open files |\n| --- | --- | --- | --- | --- |"
     )

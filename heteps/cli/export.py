@@ -4,7 +4,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,7 @@ import numpy as np
 from typer import Argument, Option
 
 from heteps.cli.options import check_model
+from heteps.coordinator import saved_job
 from heteps.errors import HetepsError
 from heteps.servers.checkpoints import disk, series
 from heteps.servers.checkpoints.checkpoint import Checkpoint
@@ -46,6 +47,8 @@ def export(
     except OSError as error:
         raise HetepsError(f"{output} cannot be written: {error.strerror or error}. Choose another --output.") from None
     print(f"Wrote the {len(saved.entries)} variable(s) of {saved.path} to {output}.")
+    with suppress(HetepsError):  # the weights are good even if a later release has changed the job's part
+        print(f"They are those of {saved_job.progress(saved_job.load(saved.name, saved.state))}.")
 
 
 def _chosen(folder: Path) -> Checkpoint:

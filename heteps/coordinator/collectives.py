@@ -8,7 +8,16 @@ from msgspec import Struct, field, structs
 
 from heteps.coordinator.membership.members import Member
 from heteps.protocol.layout import Variable
-from heteps.protocol.messages.training import Arrive, Broadcast, ChiefTask, ModelSignature, Payload, Signature
+from heteps.protocol.messages.training import (
+    Arrive,
+    BarrierSignature,
+    Broadcast,
+    ChiefTask,
+    EpochSignature,
+    ModelSignature,
+    Payload,
+    Signature,
+)
 
 _DOING = {
     "ModelSignature": "declaring a model",
@@ -45,6 +54,10 @@ class Collective(Struct, dict=True, eq=False):
         self.heard_by: str | None = None  # the instance id of the last worker that was answered as the chief
 
     @property
+    def declares(self) -> bool:
+        return isinstance(self.signature, ModelSignature)
+
+    @property
     def needs_all(self) -> bool:
         """Whether it combines a value of every worker, and so must wait even for a straggler."""
         return any(payload.sums or payload.chunk for payload in self.payloads.values())
@@ -62,6 +75,8 @@ class Collective(Struct, dict=True, eq=False):
                 sums[key] = [one + other for one, other in zip_longest(sums.get(key, ()), values, fillvalue=0.0)]
         same_order = all(payload.fingerprint == own.fingerprint for payload in payloads)
         self.broadcast = Broadcast(own, any(payload.stop for payload in payloads), same_order, sums, chunks=chunks)
+        self.broadcast.pushes = max(payload.pushes for payload in payloads)
+        self.broadcast.rates = sorted({payload.described_rate for payload in payloads} - {""})
         self.cleared, self.result = chief.incarnation, None if self.chief_task else Payload()
 
     def disagreement(self, other: str, arrival: Arrive) -> str | None:
@@ -88,6 +103,11 @@ class Collective(Struct, dict=True, eq=False):
                 advice = "Give every worker the same data and arguments; heteps divides the work."
                 return f"They differ {what}" if self.checkpoint else f"The workers differ {what} {advice}"
         return None
+
+
+def starts_epoch(signature: Signature) -> bool:
+    """Whether a collective starts an epoch, or may do so in a custom loop, which names its places."""
+    return isinstance(signature, EpochSignature) or bool(isinstance(signature, BarrierSignature) and signature.place)
 
 
 def _flattened(signature: Signature) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from heteps.config.deadlines import PARK_SECONDS
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.failure_detector import FailureDetector
 from heteps.coordinator.membership.members import Member
 from heteps.coordinator.reconciler import Reconciler
 from heteps.coordinator.reporting.status import describe
-from heteps.errors import Fenced, HetepsError, JobEnded, JobFailed, ProtocolError, listed
+from heteps.errors import Fenced, HetepsError, JobEnded, JobFailed, ProtocolError, RolledBack, listed
 from heteps.protocol.coordinator_client import FAREWELL_SECONDS
 from heteps.protocol.messages import commands, members, training
 from heteps.protocol.messages.base import ACK, Ack, Answer, Context, Failure, Request, Respond, Waiting
@@ -107,6 +109,8 @@ class Coordinator:
         return f"{listed(names)} to join" if names else None
 
     def status(self, epochs_from: int = 0, *, history: bool = True) -> Status:
+        if report := self.job.report:
+            return structs.replace(report, epochs=report.epochs[epochs_from:])
         return describe(self.job, self.missing(), epochs_from, history=history)
 
     def addresses(self) -> list[str]:
@@ -121,6 +125,8 @@ class Coordinator:
     def on_join(self, message: members.Join, sender: Context) -> members.Joined | None:
         job = self.job
         self._while_running(sender)
+        if message.info.role == "worker":
+            self._refuse_outdated(sender)
         member = self._detector.join(message, sender)
         if member is None or not self._members.started:
             return None
@@ -151,14 +157,17 @@ class Coordinator:
             self._detector.lose(member, f"{message.reason}, and has handed its examples back")
         return ACK
 
-    def on_get_routes(self, message: members.GetRoutes, sender: Context) -> members.RoutingTable:
+    def on_get_routes(self, message: members.GetRoutes, sender: Context) -> members.RoutingTable | None:
         self._while_running(sender)
+        self._refuse_outdated(sender)
+        if self.job.rollback:
+            return None
         plan = self.job.plan
         shards = [
             members.ShardAddress(route.primary.name, route.primary.address(self._members), route.extents, route.buckets)
             for route in plan.routes
         ]
-        return members.RoutingTable(plan.version, plan.model, shards, self._progress)
+        return members.RoutingTable(plan.version, plan.model, shards, self._progress, self.job.retained)
 
     def on_poll_command(self, message: commands.PollCommand, sender: Context) -> commands.IssuedCommand | None:
         job, server = self.job, self._members.find(sender.instance_id)
@@ -189,7 +198,8 @@ class Coordinator:
         return [result.chunk] if result.chunk else shared[message.index].broadcast.chunks
 
     def on_get_status(self, message: members.GetStatus, sender: Context) -> members.StatusReply:
-        return members.StatusReply(self.addresses(), self.status(message.epochs_from, history=message.history))
+        status = self.status(message.epochs_from, history=message.history)
+        return members.StatusReply(self.addresses(), self.job.identity, status)
 
     def on_get_cluster(self, message: members.GetCluster, sender: Context) -> str:
         return self.job.config.cluster.to_yaml()
@@ -226,6 +236,10 @@ class Coordinator:
             member.told = True
         raise JobFailed(self.job.failure) if self.job.failure else JobEnded("The job has already ended.")
 
+    def _refuse_outdated(self, worker: Context) -> None:
+        if 0 < worker.incarnation <= self.job.outdated:
+            raise RolledBack(f"The job has gone back to a checkpoint, so {worker.name} must start its script again.")
+
     def current_member(self, sender: Context, role: members.Role = "worker") -> Member:
         """The sender, which must be a live member of that role, in its latest incarnation."""
         member = self._while_running(sender)
@@ -243,14 +257,15 @@ class Coordinator:
         self._detector.hear(member, sender.unreachable)
         if not statistics or member.state == "left":  # those that it left with are final
             return
-        before, member.statistics = member.statistics, statistics
+        before, member.statistics, member.reported = member.statistics, statistics, job.now
         is_news = "at" in statistics.meter and job.gauges[member.name].take(member.info.instance_id, statistics.meter)
         if is_news and member.info.role == "worker":
             job.history.hear(member, statistics.meter, job.now)
         self._activity += statistics.activity != before.activity
         if statistics.not_finite > before.not_finite:
             job.note(f"A gradient of {statistics.culprit or member.name} held NaN or infinity, and was refused.")
-        job.pushes = max(job.pushes, statistics.pushes)
+        if statistics.plan == job.plan.version or (member.info.role == "worker" and member.incarnation > job.outdated):
+            job.pushes = max(job.pushes, statistics.pushes)
         if statistics.tallies is not None and statistics.plan == job.plan.version:
             job.tallies = statistics.tallies
 
@@ -303,6 +318,8 @@ class Coordinator:
     def _awaited(self, message: Any) -> str:
         if isinstance(message, members.Join):
             return self.missing() or "its place in the job"
+        if self.job.rollback:
+            return "the shards to be built from a checkpoint"
         if pending := self._reconciler.commands.pending:
             return f"{listed(pending)} to answer the coordinator"
         if isinstance(message, training.Arrive | RequestLease):

@@ -2,10 +2,12 @@
 
 import zlib
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
 
 from heteps.config.job import JobConfig
-from heteps.coordinator.collectives import Collective
+from heteps.coordinator.collectives import Collective, starts_epoch
 from heteps.coordinator.leases.sizing import BatchSizer
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord, LeaseTable, lease_table_for
@@ -19,11 +21,20 @@ from heteps.protocol.messages.base import ACK, Ack
 from heteps.protocol.messages.leases import Draw, Drawn, RequestLease
 from heteps.protocol.messages.members import Tally
 from heteps.protocol.messages.training import Arrive, EpochSignature, ModelSignature, Payload
-from heteps.protocol.status import Checkpoints, JobEvent
+from heteps.protocol.status import Checkpoints, JobEvent, Status
 from heteps.tables.keys import BUCKETS
 from heteps.tables.spec import UNTRAINED, Table
 
 _MOST_EVENTS = 100
+
+
+class Rollback(NamedTuple):
+    """The decision to build all shards from a checkpoint, which stands until they serve again."""
+
+    cause: str = ""  # for the user. Empty if nothing is left to undo, as when a job resumes
+    since: float = 0.0
+    restart: bool = False  # whether the workers must start again, however little is undone
+    model: int | None = None  # go back to the end of this earlier model, and not to the newest checkpoint
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,7 +49,9 @@ class JobRecord:
     now: float = 0.0
     model: int = -1  # the last collective that declared one. The plan follows
     pushes: int = 0  # the most that any member knows of
-    lost_updates: int = 0
+    rollback: Rollback | None = None
+    outdated: int = 0  # workers up to this incarnation have passed points of the script that a rollback has undone
+    retained: list[int] = field(default_factory=list)  # the earlier models whose last checkpoint is kept
     checkpoints: Checkpoints
     no_workers_since: float | None = None  # when the last worker was lost, with work left
     ended: float | None = None
@@ -68,7 +81,9 @@ class Job(JobRecord):
         self.gauges: defaultdict[str, Gauge] = defaultdict(Gauge)  # by member
         self.history = HistoryRecorder()
         self.events: deque[JobEvent] = deque(maxlen=_MOST_EVENTS)
+        self.report: Status | None = None  # of a job that had ended when this coordinator took it over
         self.changes = 0
+        self.revision = 0  # grows whenever progress is undone
         self.dirty = False  # whether the reconciler may have something new to do
         self._gathering: Collective | None = None
 
@@ -135,9 +150,24 @@ class Job(JobRecord):
             self.ended, self.failure = self.now, failure
             self.changed()
 
+    def roll_back(self, cause: str, *, restart: bool = False, model: int | None = None) -> None:
+        """Give up all shards, for those of a checkpoint."""
+        if self.config.folder is None:
+            raise HetepsError(f"{cause}, and the job has no checkpoints. Run it with --checkpoint-dir or --copies 2.")
+        self.rollback, self.plan = Rollback(cause, self.now, restart, model), Plan(self.plan.version + 1)
+        self.changed()
+
+    def is_outdated(self, worker: Member) -> bool:
+        """Whether a worker is to start its script again, for work that a rollback has undone and nobody has redone."""
+        return 0 < worker.incarnation <= self.outdated and not self.membership.chief_done and self.ended is None
+
     def arrive(self, worker: Member, arrival: Arrive) -> training.Released | None:
         if arrival.number > len(self.collectives):
             self.end("The first server's journal lacks the job's last steps. Run the job again, to resume it.")
+            return None
+        if worker.collective < arrival.number < len(self.collectives) and not self.rollback:
+            self._allow_more_epochs(worker, arrival)
+        if self.rollback:
             return None
         if arrival.number < len(self.collectives):
             collective = self.collectives[arrival.number]
@@ -189,21 +219,24 @@ class Job(JobRecord):
             return f"{listed(behind)} to reach the same point of the script"
         return f"the chief to send its {unfinished.chief_task if unfinished else 'weights'}"
 
-    def open_collective(self) -> bool:
-        """Open the collective that every worker has reached, but for stragglers, if there is one."""
+    def complete_collective(self) -> Collective | None:
+        """The one that every worker has reached, but for stragglers, and that has yet to open."""
         collective, number = self._gathering, len(self.collectives)
         if collective is None:
-            return False
+            return None
         workers = self.membership.workers()
-        arrived = [worker for worker in workers if worker.collective >= number]
-        if not arrived or any(w.collective < number and (collective.needs_all or not w.straggler) for w in workers):
-            return False
+        behind = [worker for worker in workers if worker.collective < number]
+        passes = not behind or (all(worker.straggler for worker in behind) and not collective.needs_all)
+        return collective if passes and len(behind) < len(workers) else None
+
+    def open_collective(self, collective: Collective) -> None:
+        number = len(self.collectives)
         chief = self.membership.appoint(number)
         assert chief
         self._gathering, self.membership.chief_done = None, False
         self.collectives.append(collective)
         self.changed()
-        collective.open(chief, arrived)
+        collective.open(chief, [worker for worker in self.membership.workers() if worker.collective >= number])
         try:
             if isinstance(collective.signature, ModelSignature) and not collective.error:
                 self._declare(number, collective.signature)
@@ -214,11 +247,10 @@ class Job(JobRecord):
         if collective.error:
             collective.result = Payload()
         self._keep_logs(collective.broadcast.chief)
-        return True
 
     def restore(self, model: int, collectives: list[Collective], epochs: list[EpochRecord]) -> None:
         """Take over the progress that a checkpoint or another coordinator has recorded. No lease is out then."""
-        self.model, self.collectives = model, collectives
+        self.model, self.collectives, self.epochs, self._gathering = model, collectives, [], None
         if model >= 0 and isinstance(signature := collectives[model].signature, ModelSignature):
             self.signature, self.sizer = signature, BatchSizer(signature)
         for record in epochs:
@@ -231,6 +263,26 @@ class Job(JobRecord):
         if groups := self.membership.groups():
             self.sizer.admit(groups)
             self.batch_sizes |= self.sizer.sizes
+
+    def _allow_more_epochs(self, worker: Member, arrival: Arrive) -> None:
+        """Where a resumed script goes on training and the first run had stopped, forget what that run did next."""
+        number, recorded = arrival.number, self.collectives[arrival.number]
+        declared = [n for n, each in enumerate(self.collectives[:number]) if each.declares]
+        if not (declared and recorded.checkpoint and recorded.disagreement(worker.name, arrival)):
+            return
+        rest = list(takewhile(lambda each: not each.declares, self.collectives[number:]))
+        pushes = max(each.broadcast.pushes for each in self.collectives[: number + 1])
+        trained = any(isinstance(each.signature, EpochSignature) or each.broadcast.pushes > pushes for each in rest)
+        ahead = any(other.collective >= number for other in self.membership.workers())
+        if trained or ahead or isinstance(arrival.signature, ModelSignature):
+            return
+        if declared[-1] == self.model:
+            del self.collectives[number:]
+            self.streams = {key: stream for key, stream in self.streams.items() if key <= number}
+            self.revision += 1
+            self.note(f"The script goes on from where the run that wrote {recorded.checkpoint} had stopped training.")
+        elif declared[-1] in self.retained and starts_epoch(arrival.signature):
+            self.roll_back("The script has more epochs for an earlier model", restart=True, model=declared[-1])
 
     def _compare(self, worker: Member, collective: Collective, arrival: Arrive) -> None:
         """Take a worker's first arrival at a collective, and check it against the others'."""

@@ -1,6 +1,6 @@
 """The control loop that derives, from a job's state, what the servers are to do next."""
 
-from heteps.coordinator import leasing, shard_tasks
+from heteps.coordinator import leasing, rollback, shard_tasks
 from heteps.coordinator.checkpoint_scheduler import CheckpointScheduler
 from heteps.coordinator.commands import CommandFailed, Commands, Task
 from heteps.coordinator.job import Job
@@ -49,6 +49,8 @@ class Reconciler:
             return self._recover()
         if self.checkpoints.written:
             return self.checkpoints.conclude()
+        if job.rollback:
+            return None if self.checkpoints.busy else rollback.restore(job, job.rollback)
         if job.plan.model != job.model:
             return None if self.checkpoints.busy else shard_tasks.place(job)
         if leases and (leases.drained or leases.orphans):
@@ -58,12 +60,15 @@ class Reconciler:
         assigning = unfinished and unfinished.chief_task == "weights"
         if not assigning and not self.checkpoints.busy and (task := self._maintenance()):
             return task
-        if not leases and not unfinished and job.open_collective():
+        if not leases and not unfinished and (collective := job.complete_collective()):
+            if collective.declares and not self.checkpoints.retain():
+                return None
+            job.open_collective(collective)
             return self._next()
         workers_may_come = job.no_workers_since is not None or self._members.expected
         if self.checkpoints.busy or self._members.workers() or workers_may_come:
             return None
-        return self._end() if self.checkpoints.request(f"the end, after {self._members.incarnations}") else None
+        return self._end() if self.checkpoints.finish() else None
 
     def _end(self) -> Task[None]:
         """An epoch that the workers have left is closed only now, so that the last checkpoint has it open."""
@@ -74,7 +79,7 @@ class Reconciler:
                 return
             leases.abandon()
             leases.settle(reports, job.now, takers=False)
-        job.end()
+        job.end(self.checkpoints.failure_at_end())
 
     def _maintenance(self) -> Task[None] | None:
         """Draining, moving shards and checkpoints."""
@@ -118,13 +123,8 @@ class Reconciler:
                 self._members.renew(worker)
         if leases := job.open_epoch:
             leases.forget()
-        if job.declaring or job.plan.model != job.model:
-            yield from shard_tasks.place(job)
-        elif job.model >= 0:
-            lost = job.lost_updates
-            yield from shard_tasks.recover(job)
-            if job.lost_updates != lost:  # the same ones must not be lost, and counted, again
-                self.checkpoints.make_due()
+        if job.model >= 0 and not job.rollback:
+            yield from shard_tasks.place(job) if job.declaring else shard_tasks.recover(job)
         self._needs_recovery, self._failures = False, 0
 
     def _settle(self, leases: LeaseTable) -> Task[None]:

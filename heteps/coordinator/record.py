@@ -14,8 +14,9 @@ from heteps.coordinator.leases.table import EpochRecord
 from heteps.coordinator.membership.members import Member, MembershipRecord
 from heteps.coordinator.placement.plan import Plan
 from heteps.coordinator.reporting.history import HistoryRecord, Interval
+from heteps.coordinator.reporting.status import describe
 from heteps.protocol.messages.raft import Entries
-from heteps.protocol.status import JobEvent
+from heteps.protocol.status import JobEvent, Status
 
 T = TypeVar("T")
 
@@ -54,22 +55,26 @@ TERM, VOTERS = Key("term", int), Key("voters", list[str])  # the leader writes t
 _MEMBERSHIP, _PLAN, _EVENTS = Key("membership", MembershipRecord), Key("plan", Plan), Key("events", list[JobEvent])
 _COLLECTIVE, _EPOCH, _STREAM = Key("collective", Collective), Key("epoch", EpochRecord), Key("stream", BatchStream)
 _BATCHES, _HISTORY, _INTERVAL = Key("batches", dict[str, int]), Key("history", HistoryRecord), Key("interval", Interval)
+_LENGTHS = Key("lengths", tuple[int, int, int])  # a rollback leaves collectives, epochs and streams beyond these
+_REPORT = Key("report", Status)
 
 
 class Recorder:
-    """The source of the entries that may have changed. Of the collectives and epochs, only the last ones ever do."""
+    """The source of the entries that may have changed. Of the collectives and epochs, that is mostly the last ones."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._changes = -1
+        self._changes = self._revision = -1
         self._collectives = self._epochs = 0
+        self._reported = job.ended is not None
 
     def changes(self) -> Entries:
         job, members = self._job, self._job.membership
         if not members.started:
             return {}
         entries: Entries = {}
-        if self._changes < 0:
+        if self._revision != job.revision:
+            self._revision, self._changes, self._collectives, self._epochs = job.revision, -1, 0, 0
             entries |= CONFIG.entry(job.config)
             job.drawn.update(job.streams)
         if history := job.history.record(job.now):
@@ -82,7 +87,12 @@ class Recorder:
             entries |= _EPOCH.entries((leases.number, leases.record) for leases in job.epochs[self._epochs :])
             self._changes = job.changes
             self._collectives, self._epochs = max(len(job.collectives) - 1, 0), max(len(job.epochs) - 1, 0)
-        entries |= _STREAM.entries((number, job.streams[number]) for number in job.drawn)
+        entries |= _STREAM.entries((number, job.streams[number]) for number in job.drawn & job.streams.keys())
+        if job.ended is not None and not self._reported:
+            entries |= _REPORT.entry(describe(job, None, 0, history=True))
+            self._reported = True
+        if entries:
+            entries |= _LENGTHS.entry((len(job.collectives), len(job.epochs), max(job.streams, default=-1)))
         job.drawn.clear()
         return entries
 
@@ -99,10 +109,11 @@ def job_from(entries: Entries, age: float = 0.0) -> Job:
     members.started, members.expected = True, dict.fromkeys(members.expected, job.now)
     for member in MEMBER.family(entries).values():
         members.add(member).seen = job.now
-    job.plan, job.batch_sizes = _PLAN.of(entries), _BATCHES.of(entries)
+    job.plan, job.batch_sizes, job.report = _PLAN.of(entries), _BATCHES.of(entries), _REPORT.get(entries)
     job.events.extend(_EVENTS.of(entries))
     if history := _HISTORY.get(entries):
         job.history.restore(history, _INTERVAL.series(entries))
-    job.streams = {int(number): stream for number, stream in _STREAM.family(entries).items()}
-    job.restore(recorded.model, _COLLECTIVE.series(entries), _EPOCH.series(entries))
+    collectives, epochs, last_stream = _LENGTHS.of(entries)
+    job.streams = {int(n): stream for n, stream in _STREAM.family(entries).items() if int(n) <= last_stream}
+    job.restore(recorded.model, _COLLECTIVE.series(entries)[:collectives], _EPOCH.series(entries)[:epochs])
     return job

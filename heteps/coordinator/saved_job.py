@@ -10,11 +10,12 @@ import msgspec
 from msgspec import Struct, msgpack
 
 from heteps.coordinator.collectives import Collective
-from heteps.coordinator.job import Job
+from heteps.coordinator.job import Job, Rollback
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
 from heteps.errors import HetepsError
 from heteps.protocol.messages.commands import ShardState
+from heteps.protocol.messages.training import EpochSignature
 
 VERSION = 2
 
@@ -30,11 +31,13 @@ class SavedJob(Struct):
     streams: list[tuple[int, int]]  # each with its next batch
     shard: ShardState
     seed: int | None = None
+    retained: list[int] = []
 
 
 def save(job: Job, shard: ShardState) -> bytes:
     epochs, streams = [each.record for each in job.epochs], [(n, each.next) for n, each in job.streams.items()]
-    return msgpack.encode(SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard, job.seed))
+    saved = SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard, job.seed, job.retained)
+    return msgpack.encode(saved)
 
 
 def load(name: str, content: bytes) -> SavedJob:
@@ -50,16 +53,33 @@ def load(name: str, content: bytes) -> SavedJob:
 def resume(job: Job, name: str, content: bytes) -> None:
     """Make a new job the continuation of a checkpoint. Its workers replay the collectives that are in there."""
     saved = load(name, content)
-    job.lineage, job.pushes = saved.lineage, saved.shard.pushes
-    job.seed = job.seed if saved.seed is None else saved.seed
-    job.streams = {number: BatchStream(following, {}) for number, following in saved.streams}
-    job.checkpoints.resumed_from, job.membership.resumed = name, True
-    for collective in saved.collectives:
-        collective.checkpoint = name
-    for epoch in saved.epochs:
-        epoch.started, epoch.ended = 0.0, None if epoch.ended is None else epoch.ended - epoch.started
-    job.restore(saved.model, saved.collectives, saved.epochs)
+    job.lineage, job.seed = saved.lineage, job.seed if saved.seed is None else saved.seed
+    job.checkpoints.resumed_from, job.membership.resumed, job.rollback = name, True, Rollback()
+    rewind(job, saved, earlier_run=name)
     job.note(f"The job resumes from {name}.")
+
+
+def rewind(job: Job, saved: SavedJob, earlier_run: str | None) -> None:
+    """Set a job's progress to a checkpoint's. `earlier_run` is that checkpoint's name, if another run wrote it."""
+    job.pushes, job.retained = saved.shard.pushes, saved.retained
+    job.streams = {number: BatchStream(following, {}) for number, following in saved.streams}
+    if earlier_run:
+        for collective in saved.collectives:
+            collective.checkpoint = earlier_run
+        for epoch in saved.epochs:
+            epoch.started, epoch.ended = 0.0, None if epoch.ended is None else epoch.ended - epoch.started
+    job.restore(saved.model, saved.collectives, saved.epochs)
+
+
+def progress(saved: SavedJob) -> str:
+    """In words, how far a checkpoint's model had been trained."""
+    steps = sum(clock.iterations + -(-clock.examples // clock.reference) for clock in saved.shard.clocks[:1])
+    epoch = next((each for each in reversed(saved.epochs) if each.collective > saved.model), None)
+    signature = epoch and saved.collectives[epoch.collective].signature
+    if not (epoch and isinstance(signature, EpochSignature)):
+        return f"step {steps:,}" if steps else "step 0, before any training"
+    of = f" of {signature.epochs}" if signature.epochs else ""
+    return f"step {steps:,}, {'at the end of' if epoch.result else 'in'} epoch {signature.epoch + 1}{of}"
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

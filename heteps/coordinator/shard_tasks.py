@@ -1,58 +1,53 @@
-"""The coordinator's tasks that create shards, move them, and bring them back after a loss."""
+"""The coordinator's tasks that create shards, move them, and promote their backups after a loss."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
-from heteps.config.units import show_bytes
 from heteps.coordinator.commands import CommandFailed, Task
 from heteps.coordinator.job import Job
-from heteps.coordinator.placement.plan import Holder, Plan, Route
-from heteps.errors import HetepsError
+from heteps.coordinator.placement.plan import Holder, Plan
+from heteps.errors import listed
 from heteps.optimizers.batches import expected_lag
 from heteps.optimizers.staleness import Clock
 from heteps.protocol.layout import Layout
 from heteps.protocol.messages import commands
 from heteps.protocol.messages.commands import BuildShards, FetchSource, OpenPlan, ShardState, TableState
-from heteps.tables.keys import BUCKETS
 from heteps.tables.spec import Table
 
 _Build = tuple[Holder, int, ShardState]  # who is to build which shard, and its state
 
 
 def place(job: Job) -> Task[None]:
-    """Create the shards of a model that is being declared, or of the checkpoint that the job resumes from."""
+    """Create the shards of a model that is being declared. They take over the rows of the tables that live on."""
     if job.plan.routes and (first := job.plan.routes[0].primary).there(job.membership):
         yield {first.name: commands.Ping()}  # for its latest tallies, which go on
+    kept = {table.id for table in job.tables if table.declared_in < job.model}
+    stored = [table for table in job.tables_in(job.plan.model) if table.id in kept]
+    plan = _with_backups_promoted(job)
+    if stored and (lost := [r.primary.name for r in plan.routes if r.buckets and not r.primary.there(job.membership)]):
+        job.roll_back(f"{listed(lost)} has lost its rows while a new model was declared")
+        return
+    tables, sources = (yield from _pause_for_rows(job, plan)) if stored else ({}, [])
+    state = ShardState(tallies=job.tallies, pushes=job.pushes, tables={t.id: tables[t.id] for t in stored})
+    yield from publish(job, (yield from build(job, state, sources, stored, clear=not stored)))
+
+
+def build(
+    job: Job, state: ShardState, sources: Sequence[FetchSource], stored: Sequence[Table], *, clear: bool
+) -> Task[Plan]:
+    """Have the servers build all shards of a new plan. With `clear`, each frees the old ones before it takes any."""
     job.size_batches()
-    stored = job.tables
-    if job.declaring:
-        kept = {table.id for table in stored if table.declared_in < job.model}
-        stored = [table for table in job.tables_in(job.plan.model) if table.id in kept]
-        tables, sources = (yield from _pause_for_rows(job)) if stored else ({}, [])
-        state = ShardState(tallies=job.tallies, pushes=job.pushes, tables={t.id: tables[t.id] for t in stored})
-    else:
-        saved, source = yield from _load_checkpoint(job, "The job cannot resume")
-        state, sources = structs.replace(saved.state, tallies={}, sequences={}), [source]
-        for clock in state.clocks:
-            clock.lag = _lag(job)
     plan = job.make_plan(sum(state.tables[t.id].rows * t.row_bytes for t in job.tables if t.id in state.tables))
     builds = _builds(job, plan, _all_of(plan, state), sources, stored)
-    # Every server is told, so that each frees the old model before it takes the new, unless it has rows to pass on.
     builds = {server.name: builds.get(server.name) or BuildShards(0, [], []) for server in job.membership.servers()}
-    yield {name: structs.replace(build, clear=not (job.declaring and stored)) for name, build in builds.items()}
-    yield from publish(job, plan)
+    yield {name: structs.replace(each, clear=clear) for name, each in builds.items()}
+    return plan
 
 
-def _pause_for_rows(job: Job) -> Task[tuple[dict[str, TableState], list[FetchSource]]]:
+def _pause_for_rows(job: Job, plan: Plan) -> Task[tuple[dict[str, TableState], list[FetchSource]]]:
     """Of the model before: each table's time and number of rows, and where to fetch those rows and nothing else."""
-    plan = _with_backups_promoted(job)
-    if lost := [route.primary for route in plan.routes if route.buckets and not route.primary.there(job.membership)]:
-        raise HetepsError(
-            f"{lost[0].name} has lost its rows, which have no copy, while a new model was declared. "
-            "Run the job again: with --checkpoint-dir it resumes."
-        )
     yield from publish(job, plan, paused=True)
     shards = [shard.state.tables for shard in (yield from pause(job))]
     tables = {name: TableState(t.time, sum(shard[name].rows for shard in shards)) for name, t in shards[0].items()}
@@ -79,12 +74,12 @@ def add_backups(job: Job, plan: Plan) -> Task[bool]:
 
 
 def recover(job: Job) -> Task[None]:
-    """After the loss of a server or of the coordinator: backups take over, and a shard with none is restored."""
+    """After the loss of a server or of the coordinator: backups take over. If a shard has none, the job rolls back."""
     plan = _with_backups_promoted(job)
-    lost = [index for index, route in enumerate(plan.routes) if not route.primary.there(job.membership)]
-    yield from publish(job, plan, paused=bool(lost))
-    if lost:
-        yield from _restore(job, lost)
+    if lost := dict.fromkeys(route.primary.name for route in plan.routes if not route.primary.there(job.membership)):
+        job.roll_back(f"{listed(lost)} has lost its shard, which has no copy")
+    else:
+        yield from publish(job, plan)
 
 
 def _with_backups_promoted(job: Job) -> Plan:
@@ -144,53 +139,6 @@ def sources_of(job: Job, snapshot: int | None = None) -> list[FetchSource]:
     ]
 
 
-def _restore(job: Job, lost: Sequence[int]) -> Task[None]:
-    """Rebuild shards from the last checkpoint, with the survivors' state. They lack the updates made in between."""
-    plan, routes = job.plan, list(job.plan.routes)
-    names = ", ".join(dict.fromkeys(routes[index].primary.name for index in lost))
-    saved, source = yield from _load_checkpoint(job, f"{names} has lost its shard, which has no copy")
-    yield from settle(job)
-    survivors = yield from pause(job)
-    state = survivors[0].state if survivors else saved.state
-    state = structs.replace(state, scalars=saved.state.scalars, pushes=max(job.pushes, state.pushes))
-    for index in lost:
-        routes[index] = routes[index]._replace(primary=_replacement(job, plan._replace(routes=routes), routes[index]))
-    plan = plan._replace(version=plan.version + 1, routes=routes)
-    yield _builds(job, plan, [(routes[index].primary, index, state) for index in lost], [source])
-    job.lost_updates += (count := state.pushes - saved.state.pushes)
-    job.note(f"The shard of {names} is restored from {saved.name}, without the last {count:,} update(s).")
-    yield from publish(job, plan)
-
-
-def _replacement(job: Job, plan: Plan, route: Route) -> Holder:
-    """The new primary of a lost shard: the restarted server, else the one with the most room."""
-    members = job.membership
-    held = plan._replace(routes=[other for other in plan.routes if other.primary.there(members)]).held()
-    capacities = members.capacities(members.available_servers() or members.servers())
-    room = {each.name: each.shard_memory - held[each.name] for each in capacities}
-    name = max(room, key=lambda name: (room[name] >= route.bytes, name == route.primary.name, room[name]))
-    if room[name] < route.bytes:
-        raise HetepsError(
-            f"No server has room for the {show_bytes(route.bytes)} that {route.primary.name} held. "
-            "Run the job again with more memory, to resume it."
-        )
-    return Holder.of(members.members[name])
-
-
-def _load_checkpoint(job: Job, trouble: str) -> Task[tuple[commands.LoadedCheckpoint, FetchSource]]:
-    """The last checkpoint, which must be of this model, and where to fetch it: the leader keeps it open."""
-    leader = job.leader
-    if job.config.folder is None:
-        raise HetepsError(f"{trouble}, and the job has no checkpoints. Run it with --checkpoint-dir or --copies 2.")
-    saved = (yield {leader.name: commands.LoadCheckpoint()})[leader.name].checkpoint
-    if saved is None or (saved.lineage, saved.model) != (job.lineage, job.model):
-        raise HetepsError(f"{trouble}, and {job.config.folder} has no checkpoint of this model yet. Run the job again.")
-    if job.weights_set_since(saved.collectives):
-        raise HetepsError(f"{trouble}, and the script has set the weights since {saved.name}. Run the job again.")
-    extents = [(section.start, section.stop) for section in Layout(job.signature.variables).sections]
-    return saved, FetchSource(leader.info.address, extents, [(0, BUCKETS)], checkpoint=saved.name)
-
-
 def _all_of(plan: Plan, state: ShardState) -> list[_Build]:
     return [(holder, index, state) for index, route in enumerate(plan.routes) for holder in route.holders]
 
@@ -205,7 +153,9 @@ def _builds(
     """The command for each server that is to build a shard. `stored` are the tables that the sources have rows of."""
     model, sections = job.signature, Layout(job.signature.variables).sections
     iterations = job.collectives[job.model].broadcast.chief.iterations
-    clocks = [Clock(model.reference, _lag(job), count, correction=model.mode.correction) for count in iterations]
+    clocks = [
+        Clock(model.reference, expected_staleness(job), count, correction=model.mode.correction) for count in iterations
+    ]
     stored = job.tables if stored is None else stored
     specs = defaultdict(list)
     for holder, index, state in shards:
@@ -216,7 +166,7 @@ def _builds(
     return {name: BuildShards(plan.generation, own, sources) for name, own in specs.items()}
 
 
-def _lag(job: Job) -> float:
+def expected_staleness(job: Job) -> float:
     """The staleness to expect before any has been measured."""
     mode, sizes = job.signature.mode, job.sizer.sizes.values()
     if mode.name == "sync" or not sizes:

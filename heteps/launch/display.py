@@ -67,6 +67,8 @@ class Display:
     def conclude(self, status: Status, abort: AbortDecision | None) -> None:
         """Say how the job has ended."""
         if abort:
+            if (error := status.checkpoints and status.checkpoints.error) and error not in abort.reason:
+                self.remark(f"the last checkpoint could not be written, so an earlier one stays. {error}")
             self.remark(abort.detail or abort.reason)
         elif any(worker.pid for worker in status.workers):
             self.say("\n".join([*text.worker_lines(status), *text.bottleneck_lines(status)]))
@@ -92,6 +94,7 @@ class Display:
         for event in events[events.index(self._event) + 1 if self._event and self._event in events else 0 :]:
             self._event = event
             self.remark(event.text)
+        self.epochs_shown = min(self.epochs_shown, sum(epoch.settled for epoch in epochs))  # fewer after a rollback
         for epoch in epochs[self.epochs_shown :]:
             # An epoch's logs follow its end, by as long as validation takes.
             if not (epoch.settled and (epoch.logs or over or epoch is not epochs[-1])):

@@ -75,7 +75,9 @@ class ProcessTable:
             self.first = name
             flags |= {"copies": str(config.copies), "silence": str(config.deadlines.silence)}
             if config.folder:
-                flags |= {"checkpoint-dir": config.folder, "checkpoint-every": str(config.every)}
+                flags["checkpoint-every"] = str(config.every)
+        if config.folder:
+            flags["checkpoint-dir"] = config.folder
         command = [f"--{flag}={value}" for flag, value in flags.items()]
         variables = of_member(name, group, config.deadlines.timeout)
         spec = ProcessSpec(name, command, variables, True, before, config.cluster.to_yaml() if first else None)
@@ -156,6 +158,11 @@ class RestartPolicy:
                 self._unsent.append(partial(AdminClient.exited, name=worker.name))
         while len(self._unsent) > 0 and table.ask(self._unsent[0]):
             self._unsent.popleft()
+        outdated = {(worker.name, worker.pid) for worker in status.workers if worker.outdated}
+        for worker in done if not self._unsent else ():
+            if (worker.name, worker.pid) in outdated:  # it had finished what a rollback has undone
+                table.remove(worker)
+                table.start_worker(worker.name)
 
     def _worker_killed(self, process: ProcessHandle, failure: ProcessFailure, status: Status) -> None:
         restart = not status.ended and -failure.code not in _DELIBERATE and self._restarts[process.name] < self._most
@@ -170,10 +177,10 @@ class RestartPolicy:
         config, table, name = self._table.config, self._table, process.name
         elects = config.copies > 1 and status.state != "starting"
         others = sum(not server.ended for server in table.servers.values())
-        if (config.copies > 1 or config.folder) and self._restarts[name] < self._most and (others > 1 or not elects):
+        if self._restarts[name] < self._most and (config.folder or (config.copies > 1 and (others > 1 or not elects))):
             self._record_death(process, failure, "server", restart=True)
             coordinator = status.coordinator or next(iter(config.cluster.server_members))
-            table.start_server(name, first=name == coordinator and not elects)
+            table.start_server(name, first=not others if elects else name == coordinator)
         elif elects and others > 1:
             self._record_death(process, failure, "server", restart=False)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import structs
 
 from heteps.config.job import JobConfig
+from heteps.config.printable import printable
 from heteps.errors import HetepsError, listed
 from heteps.launch import environment
 from heteps.launch.backend import LaunchBackend, ProcessHandle
@@ -74,6 +75,7 @@ class Supervisor:
         self._table, self._config, self._display, self._signals = table, table.config, table.display, signals
         self._restarts = RestartPolicy(table, restarts)
         self._timeout = table.config.deadlines.timeout
+        self._rollbacks = 0
 
     def start(self) -> AbortDecision | None:
         """Start the first server and, once it listens, all other members."""
@@ -87,7 +89,7 @@ class Supervisor:
         if abort := self._abort():
             return abort
         counts = f"{len(cluster.server_members)} server(s), {len(cluster.worker_members)} worker(s)"
-        self._display.say(f"Job {cluster.name} at {table.addresses[table.first]}: {counts}")
+        self._display.say(f"Job {printable(cluster.name)} at {table.addresses[table.first]}: {counts}")
         table.start_others()
         return None
 
@@ -102,8 +104,9 @@ class Supervisor:
             final = table.final_status()
             running = [worker for worker in table.workers.values() if not (worker.ended or worker.pending)]
             failed = table.failures()  # those that come after this are judged in the next round
+            before = set(table.processes)
             self._restarts.apply(failed, final or self.status)
-            if any(process not in table.processes for process in failed):
+            if set(table.processes) != before:
                 continue
             if (failed or self._signals) and (abort := self._abort()):
                 return abort
@@ -177,6 +180,9 @@ class Supervisor:
         # If the coordinator is killed, the report has only this copy of the history. So it is kept an interval fresh.
         lags = not history or self.status.seconds > (len(history.loss) + 1) * history.interval
         if status := self._table.ask(lambda admin: admin.poll_status(len(known), history=lags)):
+            if status.checkpoints and status.checkpoints.rollbacks != self._rollbacks:  # epochs may be undone
+                self._rollbacks, self.status = status.checkpoints.rollbacks, structs.replace(self.status, epochs=[])
+                return self._refresh()
             self.status = structs.replace(status, epochs=known + status.epochs, history=status.history or history)
             self._display.update(self.status)
         return status is not None

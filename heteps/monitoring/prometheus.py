@@ -62,7 +62,8 @@ def _of_job(job: Status) -> list[_Figure]:
         _Figure("copies", "How many servers hold each shard.", job.copies),
         _Figure("events_total", "Faults, joins and moves.", job.events[-1].number if job.events else 0),
         _Figure("refused_pushes_total", "Pushes that were refused.", job.refused, "reason"),
-        _Figure("lost_updates_total", "Pushes that a restored shard lacked.", job.lost_updates),
+        _Figure("lost_updates_total", "Always 0, since what a rollback undoes is trained again.", job.lost_updates),
+        _Figure("rollbacks_total", "Returns to a checkpoint.", job.checkpoints.rollbacks if job.checkpoints else None),
         _Figure("checkpoints_total", "Checkpoints written.", job.checkpoints.written if job.checkpoints else None),
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TypeVar
 
+from heteps.config.printable import printable
 from heteps.config.units import show_bandwidth, show_bytes
 from heteps.monitoring.text import Row, table
 from heteps.prediction.forecast import Forecast, ServerForecast, WhatIf, WorkerForecast
@@ -44,7 +45,7 @@ def forecast_lines(forecast: Forecast) -> list[str]:
         for name, group in _by_group(forecast.workers).items()
     ]
     return [
-        f"Forecast for {forecast.name}: {show_bytes(forecast.push_bytes)} a push, "
+        f"Forecast for {printable(forecast.name)}: {show_bytes(forecast.push_bytes)} a push, "
         f"reference batch {forecast.reference_batch}, {forecast.mode} mode",
         f"Examples a second: {_rate(forecast.examples_per_second)}",
         f"Bottleneck: {bottleneck}",

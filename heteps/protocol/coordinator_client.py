@@ -44,6 +44,7 @@ class CoordinatorClient:
         self.job: str | None = None  # known from joining, and then no other job will do
         self.instance_id, self.incarnation = "", 0
         self.unreachable: str | None = None  # a server that does not answer this member
+        self.own_address = ""  # of a server
         self.coordinator: str | None = None
         self.job_end: JobFailed | JobEnded | None = None
         self.servers: dict[str, str] = {}  # the instance ids of those that have answered a search, by address
@@ -111,7 +112,7 @@ class CoordinatorClient:
             timeout = self.deadlines.control / 2
             if self._elects and self.now() - since < self.deadlines.control:
                 addresses = [address for address in addresses if address != last]
-        request = Request(Locate(), self.context())
+        request = Request(Locate("" if self.job else self.own_address), self.context())
         for _ in range(2):
             replies = yield from send([(address, request) for address in addresses], timeout)
             answers: dict[str, Any] = dict(zip(addresses, replies, strict=True))

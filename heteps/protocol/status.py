@@ -73,6 +73,7 @@ class WorkerStatus(WorkerBatch, kw_only=True):
     pid: Count | None = None
     host: str | None = None
     state: str = ""
+    outdated: bool = False  # a rollback has undone a part of its script, which is needed again
     rank: Count | None = None
     devices: dict[str, list[str]] | None = None  # ids, by kind
     links: dict[str, str] = {}  # the kind of its link to each server
@@ -158,6 +159,8 @@ class Checkpoints(Struct):
     written: Count = 0
     error: str | None = None  # of the last attempt
     resumed_from: str | None = None
+    rollbacks: Count = 0  # how often the running job has gone back to one
+    undone_updates: Count = 0  # the pushes that those have undone, and that were trained again
 
 
 class Status(Struct, kw_only=True):
@@ -179,7 +182,7 @@ class Status(Struct, kw_only=True):
     tables: list[TableStatus] = []
     epochs: list[EpochStatus]
     refused: dict[str, Count] = {}  # pushes, by reason
-    lost_updates: Count = 0
+    lost_updates: Count = 0  # only in reports of earlier releases, which restored one shard and kept the others
     checkpoints: Checkpoints | None = None
     events: list[JobEvent] = []
     bottleneck: Bottleneck | None = None

@@ -24,6 +24,7 @@ class Disk:
     def __init__(self) -> None:
         self.path = Path()
         self.last: _Checkpoint | None = None
+        self.retained: dict[int, _Checkpoint] = {}
         self.written = 0
         self._holder: Process | None = None
         self._journal: Entries = {}
@@ -37,12 +38,14 @@ class Disk:
     def close(self) -> None:
         self._holder = None
 
-    def begin(self, variables: list[Variable], state: bytes, tables: Sequence[tuple[Table, int]]) -> "_Checkpoint":
+    def begin(
+        self, variables: list[Variable], state: bytes, tables: Sequence[tuple[Table, int]], retain: int | None
+    ) -> "_Checkpoint":
         self.written += 1
-        return _Checkpoint(self, f"checkpoint-{self.written}", state, [_Table(*t) for t in tables])
+        return _Checkpoint(self, f"checkpoint-{self.written}", state, [_Table(*t) for t in tables], retain)
 
-    def latest(self) -> "_Checkpoint | None":
-        return self.last
+    def latest(self, model: int | None = None) -> "_Checkpoint | None":
+        return self.last if model is None else self.retained.get(model)
 
     def append_journal(self, entries: Entries, *, afresh: bool = False) -> None:
         self._journal = dict(entries) if afresh else self._journal | entries
@@ -76,6 +79,7 @@ class _Checkpoint:
     name: str
     state: bytes
     tables: list[_Table]
+    retain: int | None
     arrays: dict[int, bytearray] = field(default_factory=dict)
 
     def write(self, array: int, offset: int, data: Buffer) -> None:
@@ -92,6 +96,8 @@ class _Checkpoint:
 
     def commit(self) -> None:
         self.disk.last = self
+        if self.retain is not None:
+            self.disk.retained[self.retain] = self
 
     def discard(self) -> None:
         """Nothing refers to a pending checkpoint but its writer."""

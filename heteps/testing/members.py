@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any, cast
 
 from msgspec import structs
 
 from heteps.config.job import JobConfig
-from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError
+from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError, RolledBack
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Await, Coroutine, Start, WaitFor
 from heteps.protocol.messages.base import Failure
 from heteps.protocol.messages.members import MemberInfo, Role
 from heteps.protocol.status import to_dict
 from heteps.servers import dispatch
-from heteps.servers.checkpoints.folder import Folder
+from heteps.servers.checkpoints.folder import Folder, Storage
 from heteps.servers.node import Node
 from heteps.testing.disk import Disk
 from heteps.testing.loop import Process
@@ -30,6 +29,7 @@ from heteps.workers.worker import Worker
 WorkerScript = Callable[[str, Worker], Coroutine[None]]
 
 _MACHINE_MEMORY = 1 << 40
+_LAUNCHER_SECONDS = 0.5
 
 
 class _InFlight:
@@ -123,6 +123,7 @@ class Members:
         self.errors: dict[Process, HetepsError] = {}
         self.status: dict[str, Any] | None = None  # that the job has ended with
         self._disk = Disk()
+        self._finished: dict[str, tuple[Process, WorkerScript, dict[str, Any]]] = {}  # workers, by instance id
         self._pids = count(1)
         self._first = next(iter(config.cluster.server_members))
 
@@ -130,14 +131,16 @@ class Members:
         name, config = process.name, self._config
         is_first = name == self._first and not (config.copies > 1 and self._started)
         client = self._client(name, [name] if is_first else None)
-
-        def folder_at(path: Path) -> Folder:
-            return cast(Folder, self._disk.open(process, path))
-
+        disk = cast(Folder, self._disk)
+        storage = Storage(lambda path: cast(Folder, self._disk.open(process, path)), lambda path: disk)
         said = self._info("server", name, {"address": name, "machine_memory": _MACHINE_MEMORY, "device": "cpu"} | info)
-        node = self.nodes[name] = Node(client, said, lambda coordinator: name, folder_at=folder_at)
+        node = self.nodes[name] = Node(client, said, lambda coordinator: name, storage=storage)
         if is_first:
             node.election.bootstrap(config)
+        elif config.folder:
+            node.election.recall(config.folder)
+        if config.folder:
+            Task(self.network, process, self._restart_finished_workers(node))
         self.network.listen(process, partial(dispatch.handle, node), node.agent.shards.message_limit, node.agent.meter)
         for coroutine in (*node.background().values(), self._serve(process, node)):
             Task(self.network, process, coroutine)
@@ -146,7 +149,7 @@ class Members:
 
     def start_worker(self, process: Process, script: WorkerScript, **info: Any) -> Session:
         session = Session(self._client(process.name), self._info("worker", process.name, info))
-        Task(self.network, process, self._work(process, session, script))
+        Task(self.network, process, self._work(process, session, script, info))
         process.terminate = lambda: Task(self.network, process, self._resign(process, session))
         return session
 
@@ -208,19 +211,35 @@ class Members:
         except HetepsError:
             process.exit()
 
-    def _work(self, process: Process, session: Session, script: WorkerScript) -> Coroutine[None]:
+    def _work(self, process: Process, session: Session, script: WorkerScript, info: dict[str, Any]) -> Coroutine[None]:
+        heartbeat = session.heartbeat()
         try:
             yield from session.join()
-            Task(self.network, process, session.heartbeat())
+            Task(self.network, process, heartbeat)
             yield from script(process.name, Worker(session))
         except JobEnded:
             pass
+        except RolledBack:  # a real worker executes its script again, in the same process
+            heartbeat.close()
+            self.start_worker(process, script, **info)
+            return
         except HetepsError as error:
             self.errors[process] = error
             yield from session.fail(str(error))
         else:
             yield from session.leave()
+            self._finished[session.client.instance_id] = process, script, info
         process.exit()
+
+    def _restart_finished_workers(self, node: Node) -> Coroutine[None]:
+        """Do as `heteps run` does for workers that had finished what a rollback has undone."""
+        while True:
+            yield _LAUNCHER_SECONDS
+            job = node.election.leader and node.election.leader.coordinator.job
+            for worker in job.membership.of("worker") if job else ():
+                if job and job.is_outdated(worker) and worker.info.instance_id in self._finished:
+                    process, script, info = self._finished.pop(worker.info.instance_id)
+                    self.start_worker(Process(self._loop, process.name), script, **info)
 
     def _resign(self, process: Process, session: Session) -> Coroutine[None]:
         yield from session.resign("was told to stop")

@@ -9,7 +9,7 @@ from heteps.config.address import Address
 from heteps.config.cluster import Cluster
 from heteps.config.deadlines import Deadlines
 from heteps.config.job import JobConfig
-from heteps.errors import HetepsError
+from heteps.errors import HetepsError, OtherJob
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import send
 from heteps.protocol.messages import members
@@ -36,8 +36,16 @@ class AdminClient:
 
     def poll_status(self, epochs_from: int = 0, *, history: bool = False) -> Status | None:
         """The job's status without its first `epochs_from` epochs, or None if one try gets no answer."""
-        reply = self._runner.run(self._client.attempt(members.GetStatus(epochs_from, history)))
-        return reply.status if isinstance(reply, members.StatusReply) else None
+        try:
+            reply = self._runner.run(self._client.attempt(members.GetStatus(epochs_from, history)))
+        except OtherJob:
+            self._client.job = None
+            raise
+        if not isinstance(reply, members.StatusReply):
+            return None
+        # A server that restarts takes its job over from the journal when somebody who knows that job calls.
+        self._client.job = None if reply.status.state == "starting" else reply.job
+        return reply.status
 
     def cluster(self) -> Cluster:
         """The job's cluster file. Waits for the first server to start."""

@@ -4,10 +4,12 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 from heteps.errors import HetepsError
 from heteps.protocol.layout import Variable
@@ -18,6 +20,8 @@ from heteps.servers.checkpoints.journal import Journal
 from heteps.servers.checkpoints.manifest import MANIFEST, STATE
 from heteps.servers.checkpoints.pending import PendingCheckpoint
 from heteps.tables.spec import Table
+
+_JOURNAL = "heteps.journal"
 
 
 def _claim(path: Path) -> FileIO:
@@ -39,11 +43,29 @@ def _claim(path: Path) -> FileIO:
     return lock
 
 
-class Folder:
-    """A folder of checkpoints, locked for one server. One thread may write a checkpoint while others read."""
+class FolderView:
+    """A folder of checkpoints that is only read. Another server may be writing there."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
+
+    def latest(self, model: int | None = None) -> Checkpoint | None:
+        """The newest checkpoint whose checksums all hold, or the one that is retained for an earlier `model`.
+
+        If there are some, but none to use, that is an error.
+        """
+        return series.newest(self.path) if model is None else series.retained(self.path, model)
+
+    def read_journal(self) -> Entries:
+        """The journal's whole batches, merged in order."""
+        return Journal(self.path / _JOURNAL).read()
+
+
+class Folder(FolderView):
+    """A folder of checkpoints, locked for one server. One thread may write a checkpoint while others read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         try:
             self._lock = _claim(self.path)
         except BlockingIOError:
@@ -53,35 +75,46 @@ class Folder:
         except OSError as error:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise HetepsError(f"Checkpoints cannot be kept in {path}: {reason}. Choose another folder.") from None
-        self._journal = Journal(self.path / "heteps.journal")
+        self._journal = Journal(self.path / _JOURNAL)
 
     def begin(
-        self, variables: list[Variable], state: bytes, tables: Sequence[tuple[Table, int]] = ()
+        self,
+        variables: list[Variable],
+        state: bytes,
+        tables: Sequence[tuple[Table, int]] = (),
+        retain: int | None = None,
     ) -> PendingCheckpoint:
-        """Start a checkpoint. Each of `tables` comes with the number of its rows."""
-        self._require_lock()
-        return PendingCheckpoint(self.path, variables, state, self._publish, tables)
+        """Start a checkpoint. Each of `tables` comes with the number of its rows.
 
-    def latest(self) -> Checkpoint | None:
-        """The newest checkpoint whose checksums all hold. If there are some, but none to use, that is an error."""
-        return series.newest(self.path)
+        With `retain` it is also kept for good, as the last of that model.
+        """
+        self._require_lock()
+        return PendingCheckpoint(self.path, variables, state, partial(self._publish, retain), tables)
 
     def append_journal(self, entries: Entries, *, afresh: bool = False) -> None:
         """Add a batch to the journal, or with `afresh` replace the journal by it: all or nothing."""
         self._require_lock()
         self._journal.append(entries, afresh)
 
-    def read_journal(self) -> Entries:
-        """The journal's whole batches, merged in order."""
-        return self._journal.read()
-
     def close(self) -> None:
         self._lock.close()
 
-    def _publish(self, finished: Path) -> None:
+    def _publish(self, retain: int | None, finished: Path) -> None:
         self._require_lock()
-        series.add(self.path, finished)
+        added = series.add(self.path, finished)
+        if retain is not None:
+            series.retain(added, retain)
 
     def _require_lock(self) -> None:
         if self._lock.closed:
             raise HetepsError(f"This server has closed {self.path}, and may no longer write there.")
+
+
+class Storage(NamedTuple):
+    """The two ways to open a folder of checkpoints. The simulator has its own."""
+
+    claim: Callable[[Path], Folder] = Folder
+    view: Callable[[Path], FolderView] = FolderView
+
+
+ON_DISK = Storage()

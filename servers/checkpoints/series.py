@@ -13,6 +13,8 @@ from heteps.servers.checkpoints.manifest import FORMAT, MANIFEST, Damaged, Later
 
 KEPT = 2
 _NAME = re.compile(r"checkpoint-([0-9]{8,})")
+_RETAINED = re.compile(r"model-([0-9]{8,})")
+_RETAINED_PART = 0.5  # of the free room, that the checkpoints of earlier models may take
 _log = logging.getLogger("heteps")
 
 
@@ -66,7 +68,7 @@ def newest(folder: Path) -> Checkpoint | None:
     return None
 
 
-def add(folder: Path, finished: Path) -> None:
+def add(folder: Path, finished: Path) -> Path:
     number = 1 + max(map(_number, folder.iterdir()), default=0)
     added = finished.rename(folder / f"checkpoint-{number:08}")
     disk.sync(folder)
@@ -74,6 +76,41 @@ def add(folder: Path, finished: Path) -> None:
         _prune([path for path in _listed(folder) if path != added])
     except (OSError, HetepsError) as error:
         _log.warning("Old checkpoints in %s could not be removed: %s", folder, error)
+    return added
+
+
+def retained(folder: Path, model: int) -> Checkpoint | None:
+    path = folder / f"model-{model:08}"
+    return only(path) if path.exists() else None
+
+
+def retain(checkpoint: Path, model: int) -> None:
+    """Keep a checkpoint as the last of a model. The oldest such ones go while they take much of the disk's room."""
+    folder = checkpoint.parent
+    kept = {int(match[1]): path for path in folder.iterdir() if (match := _RETAINED.fullmatch(path.name))}
+    for number in [number for number in kept if number >= model]:  # a rollback has undone them
+        _remove(kept.pop(number))
+    name = f"model-{model:08}"
+    Path(shutil.copytree(checkpoint, folder / (disk.PARTIAL + name), copy_function=_link)).rename(folder / name)
+    disk.sync(folder)
+    sizes = {path: sum(file.stat().st_size for file in path.iterdir()) for _, path in sorted(kept.items())}
+    for path in list(sizes):
+        if sum(sizes.values()) > _RETAINED_PART * shutil.disk_usage(folder).free and _is_all_ours(path):
+            _remove(path)
+            del sizes[path]
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copy(source, target)
+        disk.sync(Path(target))
+
+
+def _remove(path: Path) -> None:
+    """It is renamed first, so that neither a reader nor a restart meets half of it."""
+    shutil.rmtree(path.rename(path.with_name(disk.PARTIAL + path.name)))
 
 
 def _prune(older: list[Path]) -> None:
@@ -82,8 +119,7 @@ def _prune(older: list[Path]) -> None:
         if good < KEPT:
             good += path != older[-1] and _is_good(path)  # the last one's health decides nothing
         elif _is_all_ours(path):
-            # Renamed first, so that neither a reader nor a restart meets half of it.
-            shutil.rmtree(path.rename(path.with_name(disk.PARTIAL + path.name)))
+            _remove(path)
 
 
 def _is_good(path: Path) -> bool:

@@ -1,26 +1,26 @@
 """The checkpoints of a job, at the server that leads it."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from heteps.coordinator import saved_job
 from heteps.errors import HetepsError, ProtocolError
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Coroutine, Event, WaitFor
 from heteps.protocol.layout import Layout
 from heteps.protocol.memory import TRANSFER_BYTES, allocate
-from heteps.protocol.messages.base import Request
-from heteps.protocol.messages.commands import CheckpointWritten, LoadedCheckpoint, WriteCheckpoint
+from heteps.protocol.messages.base import ACK, Ack, Request
+from heteps.protocol.messages.commands import CheckpointWritten, LoadCheckpoint, LoadedCheckpoint, WriteCheckpoint
+from heteps.protocol.messages.members import FetchRetained
 from heteps.protocol.messages.shards import FetchCheckpoint, Offset, RowCursor, Scanned
 from heteps.servers.checkpoints.checkpoint import Checkpoint
-from heteps.servers.checkpoints.folder import Folder
+from heteps.servers.checkpoints.folder import Folder, FolderView, Storage
 from heteps.servers.fetching import fetch, fetch_rows
 from heteps.tables.chunks import read_chunk
 from heteps.tables.keys import BUCKETS, mask_of
 
 _IDLE_SECONDS = 60.0
+_MOST_STATE_BYTES = 15 << 20  # that fit in a message to another server
 
 
 class CheckpointWriter:
@@ -29,17 +29,18 @@ class CheckpointWriter:
     The other components call it without its lock. `own_path` replaces the job's folder on this server.
     """
 
-    def __init__(self, client: CoordinatorClient, own_path: str | None, folder_at: Callable[[Path], Folder]) -> None:
-        self._client, self._own_path, self._folder_at = client, own_path, folder_at
+    def __init__(self, client: CoordinatorClient, own_path: str | None, storage: Storage) -> None:
+        self._client, self._own_path, self._storage = client, own_path, storage
         self.folder: Folder | None = None
         self._problem = "This server does not coordinate the job."
         self._loaded: Checkpoint | None = None
+        self._retained: tuple[int, Checkpoint | None] = -1, None  # the one that a worker has last read
         self._command: WriteCheckpoint | None = None
         self._asked = Event()
 
     def open(self, path: str) -> Folder:
         try:
-            self.folder = self.folder or self._folder_at(Path(self._own_path or path))
+            self.folder = self.folder or self._storage.claim(Path(self._own_path or path))
         except HetepsError as error:
             self._problem = str(error)
             raise
@@ -50,13 +51,31 @@ class CheckpointWriter:
         if folder:
             folder.close()
 
-    def load(self) -> LoadedCheckpoint | None:
-        """What the coordinator needs of the last good checkpoint, which stays open for the servers to fetch."""
-        self._loaded = checkpoint = self._opened().latest()
-        if not checkpoint:
-            return None
-        saved = saved_job.load(checkpoint.name, checkpoint.state)
-        return LoadedCheckpoint(checkpoint.name, saved.lineage, saved.model, len(saved.collectives), saved.shard)
+    def load(self, command: LoadCheckpoint) -> LoadedCheckpoint | None:
+        """Open a checkpoint for the servers to fetch. A server that does not hold the folder offers what it can."""
+        if folder := self.folder:
+            self._loaded = folder.latest(command.model)
+        else:
+            self._loaded = None
+            with suppress(HetepsError, OSError):
+                self._loaded = self.view(command.folder).latest(command.model)
+        if self._loaded and (folder or len(self._loaded.state) <= _MOST_STATE_BYTES):
+            return LoadedCheckpoint(self._loaded.name, self._loaded.state)
+        return None
+
+    def view(self, path: str) -> FolderView:
+        return self._storage.view(Path(self._own_path or path))
+
+    def fetch_retained(self, request: Request[FetchRetained]) -> Ack:
+        wanted, (model, checkpoint) = request.message, self._retained
+        if request.context.job != self._client.job or len(request.into) != 1:
+            raise ProtocolError("A fetch does not name one part of this job's checkpoint.")
+        if model != wanted.model or checkpoint is None:
+            self._retained = _, checkpoint = wanted.model, self._opened().latest(wanted.model)
+        if checkpoint is None:
+            raise HetepsError(f"Its last checkpoint is no longer in {self._opened().path}.")
+        checkpoint.read(wanted.array, wanted.byte, request.into[0])
+        return ACK
 
     def fetch(self, request: Request[FetchCheckpoint]) -> Scanned:
         what, checkpoint = request.message.what, self._loaded
@@ -72,6 +91,7 @@ class CheckpointWriter:
 
     def write(self, command: WriteCheckpoint) -> None:
         self._command, self._loaded = command, None  # an open checkpoint would keep its room on the disk
+        self._retained = -1, None
         self._asked.set()
 
     def run(self) -> Coroutine[None]:
@@ -93,7 +113,7 @@ class CheckpointWriter:
     def _write(self, command: WriteCheckpoint) -> Coroutine[None]:
         layout, client, sources = Layout(command.variables), self._client, command.sources
         buffer = allocate(min(layout.size, TRANSFER_BYTES))
-        pending = self._opened().begin(command.variables, command.state, command.tables)
+        pending = self._opened().begin(command.variables, command.state, command.tables, command.retain)
         try:
             for index, section in enumerate(layout.sections):
                 for array in range(1 + len(section.rule.slots)):

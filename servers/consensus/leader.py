@@ -24,7 +24,7 @@ class Leader:
     """The leader of one term. No answer of its coordinator leaves before the state that it rests on is committed.
 
     With `--copies 2`, committed means that a majority of the voters has it. Otherwise there are no voters, and a
-    write is committed at once: with checkpoints it is then in the journal, for this server's own restart.
+    write is committed at once. With checkpoints it is also in the journal, for servers that restart.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class Leader:
 
     def _write(self, entries: Entries) -> None:
         job, changed, folder = self._job, self._state.write(entries), self._checkpoints.folder
-        if folder and job.config.copies == 1 and job.membership.started and (changed or not self._journalled):
+        if folder and job.membership.started and (changed or not self._journalled):
             try:
                 folder.append_journal(changed if self._journalled else self._state.entries, afresh=not self._journalled)
                 self._journalled = True

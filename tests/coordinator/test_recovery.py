@@ -84,17 +84,15 @@ def test_a_shard_is_never_restored_from_before_the_script_set_the_weights(second
         job.latency = 0.002 if seconds else 0.05
         yield from worker.protocol.synchronize(changed=True)
         yield seconds
-        job.servers["s-1"].kill()
-        job.server("s-1", delay=0.5)
+        if job.servers["s-1"] is first:
+            first.kill()
+            job.server("s-1", delay=0.5)
         return (yield from worker.counts())
 
     job = ScriptedJob(cluster(w={}), folder="memory", every=30).start_servers()
-    worker = job.worker("w-0", script)
-    status = job.run()
-    if seconds:
-        np.testing.assert_array_equal(worker.result, 7)
-    else:
-        assert "the script has set the weights since" in status["error"]
+    first, worker = job.servers["s-1"], job.worker("w-0", script)
+    assert job.run()["checkpoints"]["rollbacks"] == 1
+    np.testing.assert_array_equal(worker.result, 7)
 
 
 def test_an_epoch_that_all_workers_leave_is_open_in_the_last_checkpoint():

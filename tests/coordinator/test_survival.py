@@ -134,17 +134,6 @@ def test_a_dead_servers_late_messages_do_not_keep_its_restart_out():
     assert when(report, "s-1 has started again") < AT + 5
 
 
-@pytest.mark.parametrize("victim", ["s-0", "s-2"])
-def test_lost_updates_are_exactly_those_that_the_restored_shard_lacks(victim):
-    shape = SHAPE | {"workers": {"w": {"replicas": 3, "batch_size": BATCH}}}
-    faults = Fault("kill", victim, at=AT), Fault("join", victim, at=AT + 2)
-    result = count(job(*faults, shape=shape, checkpoint_every=3), examples=EXAMPLES, epochs=1)
-    lacking = (1 - result.weights["counts"].round()).sum(axis=1)
-    own, other = (0, -1) if victim == "s-0" else (-1, 0)
-    assert lacking[own] == BATCH * result.report["lost_updates"] > 0
-    assert lacking[other] == 0
-
-
 EVERYONE = ["s", "w"]
 INVISIBLE = {
     "join": ({}, [Fault("join", "s-3", at=1)]),

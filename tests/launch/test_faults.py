@@ -102,18 +102,28 @@ def test_copies_outlive_any_one_server(commands):
 
 
 @pytest.mark.long
-def test_a_restarted_server_restores_its_shard_and_says_what_was_lost(commands):
-    with run(commands, f"--servers=2 --workers=2 {SAVED}", EPOCHS) as job:
-        start = job.training()
+@pytest.mark.parametrize("every", [0.5, 600], ids=["a moment ago", "epochs ago"])
+def test_a_lost_server_rolls_the_job_back_and_that_part_is_trained_again(commands, every):
+    with run(commands, f"--servers=2 --workers=2 --checkpoint-dir=saved --checkpoint-every={every}", EPOCHS) as job:
+        start = job.status(lambda status: len(status["epochs"]) > 1, "the second epoch")
         for victim in ("server-1", "server-0"):
-            saved_again(job)
-            job.event(f"The shard of {victim} is restored", job.signal(victim, signal.SIGKILL))
+            job.event(f"{victim} has lost its shard, which has no copy. The job", job.signal(victim, signal.SIGKILL))
             job.training()
-        report, counts = job.finish()
-    assert pids(report, "workers") == pids(start, "workers")
-    lacking = (EPOCHS - counts).sum(axis=1)
-    assert counts.max() == EPOCHS and counts.min() >= EPOCHS - 2
-    assert report["lost_updates"] <= lacking[0] + lacking[-1] <= 32 * report["lost_updates"]
+        report = finish_exactly(job)
+    assert pids(report, "workers") == pids(start, "workers")  # a worker that starts again keeps its process
+    assert report["checkpoints"]["rollbacks"] == 2
+    assert every < 1 or "must start its script again" in job.command.output
+
+
+@pytest.mark.long
+def test_copies_with_checkpoints_outlive_two_servers_at_once(commands):
+    with run(commands, f"--servers=3 --workers=2 --copies=2 {SAVED}", EPOCHS) as job:
+        job.training()
+        before = saved_again(job)
+        for victim in ("server-0", "server-2"):
+            os.kill(member(before, victim)["pid"], signal.SIGKILL)
+        job.event("and so its majority", before)
+        finish_exactly(job)
 
 
 @pytest.mark.long

@@ -28,7 +28,6 @@ class Schedule:
         self.servers = [f"s-{i}" for i in range(chance.randint(*(3, 5) if self.copies > 1 else (1, 3)))]
         self.workers = [f"w-{i}" for i in range(chance.randint(2, 4))]
         self.faults = []
-        self.may_lose = False
         self._noise()
         if self.guard == "resume":
             self._restart_everything()
@@ -105,7 +104,6 @@ class Schedule:
                     running.remove(name)
                     self._add("drain", name, at=at)
                 case "kill":
-                    self.may_lose = self.copies == 1
                     self._add("kill", name, at=at)
                     if self.copies == 1 or len(others) < 3 or chance.random() < 0.5:
                         self._add("join", name, at=at + seconds)
@@ -113,7 +111,20 @@ class Schedule:
                         running.remove(name)
                     if not others:
                         self._restart_workers_if_none_is_left(at + seconds)
+            if not extra and self.guard in ("checkpoints", "both"):
+                self._lose_several(running, at + 2 * SILENCE)
             at += APART + chance.uniform(0, 3)
+
+    def _lose_several(self, running, after):
+        """Two servers or more die within a moment, perhaps all, and start again."""
+        chance = random.Random(f"{self.seed} several")
+        if len(running) > 1 and chance.random() < 0.4:
+            victims, at = chance.sample(running, chance.choice([2, 2, len(running)])), after + chance.uniform(0.1, 1)
+            for name in victims:
+                self._add("kill", name, at=at + chance.uniform(0, 1))
+                self._add("join", name, at=at + chance.uniform(1, 3))
+            if len(victims) == len(running):
+                self._restart_workers_if_none_is_left(at + 3)
 
     def _restart_workers_if_none_is_left(self, at):
         """A job that has lost every member starts over, and then waits for all that its cluster file names."""
@@ -142,15 +153,8 @@ def judge(seed):
     assert all(set(epoch["examples_by_shard"]) == {EXAMPLES} for epoch in report["epochs"])
     assert len(report["epochs"]) == EPOCHS
     assert np.abs(counts - counts.round()).max() < 1e-3
-    if schedule.may_lose and report["lost_updates"]:
-        # Nothing twice; and each row of counters has lost no more examples than the lost pushes can have had.
-        most = max(worker["batch_size"] or 0 for worker in report["workers"])
-        assert counts.round().max() <= EPOCHS
-        assert (EPOCHS - counts.round()).sum(axis=1).max() <= report["lost_updates"] * 4 * most
-    else:
-        assert report["lost_updates"] == 0
-        np.testing.assert_array_equal(counts.round(), EPOCHS)
-    fired = Counter()
+    np.testing.assert_array_equal(counts.round(), EPOCHS)
+    fired = Counter(rollback=(report["checkpoints"] or {}).get("rollbacks", 0))
     for fault, times in result.fired.items():
         role = "" if fault.member is None else " of a server" if fault.member[0][0] == "s" else " of a worker"
         fired[fault.kind + role] += bool(times)

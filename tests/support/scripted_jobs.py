@@ -142,6 +142,7 @@ class ScriptedWorker(ScriptedMember):
 
     def start(self, script, host):
         def run(name, protocol):
+            self.seeds = []  # it runs again after a rollback
             self.protocol, self.exchange, self.position = protocol, protocol.exchange, protocol.session.position
             self._start, self.exchange.routes.start = self.exchange.routes.start, self._start_or_die
             self.result = yield from script(self)

@@ -50,9 +50,12 @@ class FailureDetector:
 
     def hear(self, member: Member, unreachable: str | None) -> None:
         """A worker that cannot reach a server which answers the others is of no use, so it counts as silent."""
-        server = self._members.members.get(unreachable or "")
-        if not (server and server.live and self._fresh(server)):
-            member.seen = self._job.now
+        job, server = self._job, self._members.members.get(unreachable or "")
+        if job.rollback or not (server and server.live and self._fresh(server)):
+            member.seen = job.now
+        if member.name in self._members.expected and member.incarnation <= job.outdated:  # it is yet to notice
+            self._members.expected[member.name] = job.now
+            job.no_workers_since = job.no_workers_since and job.now
 
     def leave(self, member: Member, *, declined: bool = False) -> None:
         """Take a member's departure. `declined` says that its script passed over a chief's work before it was chief."""
@@ -61,6 +64,7 @@ class FailureDetector:
         if was_chief := member.live and member.info.instance_id == members.chief:
             members.chief_done = not job.collectives or job.collectives[-1].heard_by == member.info.instance_id
         member.state = "left"
+        members.expected.pop(member.name, None)
         if was_chief and declined and not members.chief_done and members.appoint() is None:
             job.no_workers_since = job.now
         job.changed()

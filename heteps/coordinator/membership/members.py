@@ -43,6 +43,7 @@ class Member(Struct, dict=True, eq=False):
 
     def __post_init__(self) -> None:
         self.seen = 0.0
+        self.reported = 0.0  # when its statistics last came
         self.told = False  # whether it has heard of the job's end
         self.collective = -1  # the last one that it has reached
         self.straggler = False  # collectives open without it, until it has caught up
@@ -65,7 +66,7 @@ class MembershipRecord:
     incarnations: int = 0
     chief: str | None = None  # an instance id
     chief_done: bool = False  # a chief has left with nothing after it undone
-    expected: dict[str, float] = field(default_factory=dict)  # workers that a launcher starts again, and since when
+    expected: dict[str, float] = field(default_factory=dict)  # workers that are starting again, and since when
 
 
 class Membership(MembershipRecord):

@@ -51,7 +51,6 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
             "stale": sum(worker.stale for worker in workers),
             "not_finite": sum(member.refused_not_finite for member in (*servers, *workers)),
         },
-        lost_updates=job.lost_updates,
         checkpoints=None if folder is None else job.checkpoints,
         events=list(job.events),
     )
@@ -111,6 +110,7 @@ def _worker(job: Job, worker: Member, heard: bool, batch_size: int | None) -> Wo
         pid=worker.info.pid,
         host=worker.info.host or None,
         state=worker.state,
+        outdated=job.is_outdated(worker),
         rank=worker.rank,
         devices=worker.info.devices,
         links=worker.statistics.links,

@@ -49,7 +49,9 @@ def _figures(report: Status) -> dict[str, str]:
         if last := next((epoch for epoch in reversed(report.epochs) if name in epoch.logs), None):
             figures[f"Last {name}"] = "not finite" if (value := last.log(name)) is None else f"{value:.4g}"
     figures["Refused pushes"] = f"{sum(report.refused.values()):,}"
-    figures["Lost updates"] = f"{report.lost_updates:,}"
+    if report.lost_updates:
+        figures["Lost updates"] = f"{report.lost_updates:,}"
     if report.checkpoints:
         figures["Checkpoints"] = f"{report.checkpoints.written:,}"
+        figures["Rollbacks"] = f"{report.checkpoints.rollbacks:,}"
     return figures

@@ -134,10 +134,14 @@ class WriteCheckpoint(Struct, tag=True):
     variables: list[Variable]
     tables: list[tuple[Table, int]]  # each with the number of its rows
     sources: list[FetchSource]
+    retain: int | None = None  # the number of the model, if this is its last checkpoint, which is to be kept
 
 
 class LoadCheckpoint(Struct, tag=True):
-    """A command to open the last good checkpoint, for the servers to fetch from."""
+    """A command to open the newest good checkpoint, or an earlier model's last, for the servers to fetch from."""
+
+    folder: str
+    model: int | None = None
 
 
 class Ping(Struct, tag=True):
@@ -174,10 +178,7 @@ class LoadedCheckpoint(Struct):
     """The result of `LoadCheckpoint`."""
 
     name: str
-    lineage: str
-    model: int
-    collectives: int  # how many it has
-    state: ShardState
+    state: bytes
 
 
 class CommandResult(Struct, omit_defaults=True):

@@ -152,6 +152,7 @@ class RoutingTable(Struct):
     model: int
     shards: list[ShardAddress]
     progress: int
+    retained: list[int]  # the earlier models whose weights `FetchRetained` can give
 
 
 class GetRoutes(Message[RoutingTable]):
@@ -179,6 +180,7 @@ class GetModel(Message[ModelView]):
 class StatusReply(ServerList):
     """The reply to `GetStatus`."""
 
+    job: str
     status: Status
 
 
@@ -216,6 +218,14 @@ class Abort(Message[Ack]):
     """A launcher's request to end the job with an error."""
 
     reason: str
+
+
+class FetchRetained(Message[Ack]):
+    """A replaying worker's read of the weights that an earlier model ended with, or of its optimizer's state."""
+
+    model: Count
+    array: Count
+    byte: Count
 
 
 class Save(Message[Ack]):

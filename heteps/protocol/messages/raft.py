@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from heteps.protocol.messages.base import Count, Message
+from heteps.protocol.messages.base import Count, Message, Text
 from heteps.protocol.messages.members import ServerList
 
 Entries = dict[str, bytes]  # the job's replicated state, as `heteps.coordinator.record` encodes it
@@ -25,10 +25,13 @@ class Location(Struct):
     address: str  # as the server that answers calls itself
     instance_id: str
     leader: str | None  # the leader's address, as far as a follower knows it
+    joined: bool = True  # whether the server has ever been a member of a job
 
 
 class Locate(Message[Location]):
     """A request that any server answers: whether it leads the job, and if not, who does."""
+
+    server: Text = ""  # the sender's own address, if it is a server that has yet to join
 
 
 class RequestVote(Message[bool]):
@@ -39,6 +42,7 @@ class RequestVote(Message[bool]):
     last: LogPosition
     pre_vote: bool = False
     transfer: bool = False  # the leader has chosen this candidate, so voters do not wait for its silence
+    forced: bool = False  # a majority is lost, so the job is to roll back, and any record will do
 
 
 class StateDiff(ServerList):

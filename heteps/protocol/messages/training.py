@@ -83,6 +83,8 @@ class Payload(Struct, omit_defaults=True):
     logs: Logs | None = None
     sums: dict[str, list[float]] = {}
     chunk: Chunk | None = None
+    pushes: Count = 0  # of the whole job, as far as this worker knows
+    described_rate: str = ""  # with a model: its learning rate or schedule, in words
 
 
 class Broadcast(Struct):
@@ -94,6 +96,8 @@ class Broadcast(Struct):
     sums: dict[str, list[float]] = {}
     epoch: int = 0  # that it starts, counted over the whole job
     chunks: list[Chunk] = []  # by rank
+    pushes: int = 0  # the most
+    rates: list[str] = []  # every `described_rate`
 
 
 class Released(Struct):
