@@ -164,7 +164,7 @@ class NumpyClient(Ranked):
     def barrier(self) -> None:
         """Wait until every worker has called this. All their earlier pushes are then applied."""
         self._end_epoch()
-        self._run(self._connection.worker.barrier())
+        self._run(self._connection.worker.barrier(Payload(everyone=True)))
 
     def _batches(self, examples: int, shuffle: bool) -> Iterator[NDArray[np.intp]]:
         self._end_epoch()

@@ -59,8 +59,12 @@ class Collective(Struct, dict=True, eq=False):
 
     @property
     def needs_all(self) -> bool:
-        """Whether it combines a value of every worker, and so must wait even for a straggler."""
-        return any(payload.sums or payload.chunk for payload in self.payloads.values())
+        """Whether it must wait even for a straggler: the script waits here itself, or it takes a value of each.
+
+        So does a declaration, which drops the weights that a straggler has yet to pull.
+        """
+        named = isinstance(self.signature, BarrierSignature) and self.signature.place
+        return bool(self.declares or named or any(each.everyone or each.chunk for each in self.payloads.values()))
 
     def open(self, chief: Member, workers: Sequence[Member]) -> None:
         chunks = [chunk for worker in workers if (chunk := self.payloads[worker.name].chunk)]

@@ -231,8 +231,10 @@ class Job(JobRecord):
 
     def open_collective(self, collective: Collective) -> None:
         number = len(self.collectives)
-        chief = self.membership.appoint(number)
+        before, chief = self.membership.live_chief(), self.membership.appoint(number)
         assert chief
+        if before and before is not chief:
+            self.note(f"{chief.name} is now the chief, since {before.name} is slow.")
         self._gathering, self.membership.chief_done = None, False
         self.collectives.append(collective)
         self.changed()

@@ -12,7 +12,7 @@ from heteps.coordinator import saved_job, shard_tasks
 from heteps.coordinator.commands import Task
 from heteps.coordinator.job import Job, Rollback
 from heteps.coordinator.saved_job import SavedJob
-from heteps.errors import HetepsError, listed
+from heteps.errors import HetepsError
 from heteps.protocol.layout import Layout
 from heteps.protocol.messages.commands import FetchSource, LoadCheckpoint, ShardState
 from heteps.tables.keys import BUCKETS
@@ -67,12 +67,12 @@ def give_up_majority(job: Job, gone: Collection[str]) -> None:
     Its record may lack what only they knew. So nothing that the job had in flight may count any longer.
     """
     members = job.membership
-    lost = [server for server in members.servers() if server.info.instance_id in gone]
-    for server in lost:
-        members.lose(server)
+    for server in members.servers():
+        if server.info.instance_id in gone:
+            members.lose(server)
     members.incarnations += _SKIPPED
     job.plan = job.plan._replace(version=job.plan.version + _SKIPPED)
-    job.roll_back(f"The job has lost {listed(server.name for server in lost)}, and so its majority", restart=True)
+    job.roll_back("A majority of the servers was lost", restart=True)
 
 
 def _find(job: Job, rollback: Rollback) -> Task[_Found]:

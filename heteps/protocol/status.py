@@ -84,6 +84,7 @@ class WorkerStatus(WorkerBatch, kw_only=True):
     staleness_max: Amount
     refused: dict[str, Count] = {}  # pushes, by reason
     rate: Amount | None = None  # examples a second
+    slowdown: Amount | None = None  # if it is far slower than the typical worker: by what factor, for each example
     time: dict[str, Amount | None] | None = None  # fractions, by phase. Only Keras's `fit` can measure "input"
     seconds: dict[str, Amount | None] = {}  # totals, by phase
 

@@ -122,7 +122,7 @@ def test_copies_with_checkpoints_outlive_two_servers_at_once(commands):
         before = saved_again(job)
         for victim in ("server-0", "server-2"):
             os.kill(member(before, victim)["pid"], signal.SIGKILL)
-        job.event("and so its majority", before)
+        job.event("A majority of the servers was lost", before)
         finish_exactly(job)
 
 

@@ -49,6 +49,7 @@ class Member(Struct, dict=True, eq=False):
         self.straggler = False  # collectives open without it, until it has caught up
         self.failed_rejoins = 0  # how often in a row it was lost without having pushed
         self.statistics = Statistics()
+        self.slowdown: float | None = None  # as in `WorkerStatus`
 
     @property
     def live(self) -> bool:

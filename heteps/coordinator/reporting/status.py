@@ -121,6 +121,7 @@ def _worker(job: Job, worker: Member, heard: bool, batch_size: int | None) -> Wo
         staleness_max=most,
         refused={"stale": worker.stale, "not_finite": worker.refused_not_finite},
         rate=round(sums["examples"] / whole, 2) if whole else None,
+        slowdown=worker.slowdown,
         time={phase: round(spent / whole, 4) for phase, spent in seconds.items()} | unknown if whole else None,
         seconds={phase: round(total[phase], 4) for phase in PHASES} | unknown,
     )

@@ -24,6 +24,7 @@ class AppliedState(Struct):
     counted: int = 0  # towards the job's iterations
     positions: list[Range] = []
     inexact: int = 0  # examples that may not be those that their positions stand for
+    carried: int = 0  # examples whose gradient a worker holds over to the next epoch, as Keras's accumulation does
 
 
 class TableState(Struct):

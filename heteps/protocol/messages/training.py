@@ -83,6 +83,7 @@ class Payload(Struct, omit_defaults=True):
     logs: Logs | None = None
     sums: dict[str, list[float]] = {}
     chunk: Chunk | None = None
+    everyone: bool = False  # whether it waits even for a straggler
     pushes: Count = 0  # of the whole job, as far as this worker knows
     described_rate: str = ""  # with a model: its learning rate or schedule, in words
 
