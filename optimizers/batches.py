@@ -1,6 +1,7 @@
 """Batch sizes: how examples are divided among unequal workers, and the lag that follows."""
 
 from collections.abc import Collection, Mapping
+from itertools import accumulate, takewhile
 from typing import Protocol, TypeVar
 
 K = TypeVar("K")
@@ -49,10 +50,24 @@ def split(total: int, parts: Mapping[K, float], caps: Mapping[K, int] | None = N
     return sizes
 
 
+def least_batch(reference: int) -> int:
+    """The smallest size that a worker is given for its measured speed."""
+    return max(1, reference // _MOST_SHRINKAGE)
+
+
 def by_measured_speed(speeds: Mapping[str, float], reference: int, caps: Mapping[str, int]) -> dict[str, int]:
-    """Batch sizes in proportion to speed, with mean `reference`. None is tiny, since a step has a fixed cost."""
-    sizes = split(reference * len(speeds), speeds)
+    """Batch sizes in proportion to speed, with mean `reference`. None is tiny, since a step has a fixed cost.
+
+    Workers that are too slow for the least size are left out of the mean, so they do not enlarge the others' batches.
+    """
+    least, ranked = least_batch(reference), sorted(speeds, key=speeds.__getitem__, reverse=True)
+    totals = accumulate(speeds[name] for name in ranked)
+    shares = (
+        speeds[name] * reference * count / total
+        for count, (name, total) in enumerate(zip(ranked, totals, strict=True), 1)
+    )
+    kept = set(ranked[: sum(1 for _ in takewhile(lambda share: share >= least / 2, shares))])
+    sizes = dict.fromkeys(speeds, 0) | split(reference * len(kept), {n: speeds[n] for n in speeds if n in kept})
     if over := [sizes[name] / cap for name, cap in caps.items() if sizes.get(name, 0) > cap]:
         sizes = {name: round(size / max(over)) for name, size in sizes.items()}  # equal step times come first
-    least = max(1, reference // _MOST_SHRINKAGE)
     return {name: min(max(size, least), caps.get(name, size + least)) for name, size in sizes.items()}

@@ -71,6 +71,7 @@ class Exchange:
         self.exact = True  # whether the last reply held the true weights
         self.replaying = False  # the job has passed this part of the script, so pushes with no lease are dropped
         self.redrawn = False  # and so they are for a batch that another worker has drawn before
+        self.superseded = False  # the job has started an epoch after the one that this worker has just left
         self.sequences = count(1)  # of this worker's writes
         self.reference = 1
         self.clocks: list[Clocks] = []  # of each shard, when this worker's weights were sent
@@ -81,7 +82,7 @@ class Exchange:
 
     def use(self, buffers: Buffers, reference: int) -> None:
         """Turn to a model that is about to be declared."""
-        self.buffers, self.reference, self.clocks, self._plan = buffers, reference, [], 0
+        self.buffers, self.reference, self.clocks, self._plan, self.superseded = buffers, reference, [], 0, False
 
     def pull(self, *, frozen: bool = True) -> Coroutine[None]:
         """Read the true weights into the buffer. The next push counts its staleness from here."""
@@ -89,11 +90,12 @@ class Exchange:
         self.exact = True
 
     def peek(self, array: int) -> Coroutine[bool]:
-        """Read one array of what is pushed, with no effect on staleness. Returns whether the shards are still there.
+        """Read one array of what is pushed, with no effect on staleness. Returns whether it has.
 
         Array 0 is the true weights. An array of optimizer state lands in the gradient buffer.
+        Nothing is read if the shards are gone, or while the worker catches up.
         """
-        return bool((yield from self.read(lambda: self._transfer(array, frozen=False))))
+        return not self.superseded and bool((yield from self.read(lambda: self._transfer(array, frozen=False))))
 
     def assign(self, array: int) -> Coroutine[None]:
         """Write one array to the shards, as the chief's task."""

@@ -38,35 +38,51 @@ class Batch(NamedTuple):
 class Epoch:
     """An epoch as one worker sees it. The lease holds only while the worker has the `incarnation` that took it."""
 
-    def __init__(self, signature: EpochSignature, opened: Broadcast, step_seconds: float, incarnation: int) -> None:
+    def __init__(
+        self, signature: EpochSignature, opened: Broadcast, step_seconds: float | None, incarnation: int
+    ) -> None:
         self.signature, self.number, self.seed = signature, opened.epoch, opened.chief.seed
         self.same_order = opened.same_order  # whether all workers' data begins alike
         self.incarnation = incarnation
-        self.step_seconds = step_seconds  # the last measure of it
+        self.step_seconds = step_seconds  # the last measure of it, if there is one
         self.counted = 0  # examples of the whole job that count towards its iterations, as last heard
         self.seen = 0  # those that this worker's weights are known to hold
         self.result: EpochResult | None = None
         self.stop = False  # set it to end the epoch early for every worker
         self.lease_end = self._next = self._sequence = 0
+        self._steps = 0  # that are left before the coordinator is asked again
         self._lease = Lease((0, 0), 0)
         self._end: int | None = None  # of the data, if this worker has found it
         self._told: tuple[bool, int | None] = (False, None)
         self._started: float | None = None
         self._seconds: list[float] = []
 
-    def request(self, now: float) -> RequestLease | None:
-        """Time the step that has ended. Returns what to ask of the coordinator, if the lease has no more to give."""
+    def time_step(self, now: float) -> None:
+        """Note that a step has ended, whether its push was applied or not."""
         if self._started is not None:
             self._seconds.append(now - self._started)
             self._started = None
-        if self._next < self.lease_end and self._told == (self.stop, self._end):
+
+    def request(self) -> RequestLease | None:
+        """What to ask of the coordinator, if the lease has no more to give.
+
+        A file may take long, so the coordinator is told of the progress in it as often as of other leases.
+        """
+        goes_on = self._next < self.lease_end and self._told == (self.stop, self._end)
+        if goes_on and (self._steps or not self.signature.unit):
             return None
-        seconds, self._seconds = self._seconds[-_MOST_TIMES:], []
+        seconds, self._seconds, first = self._seconds[-_MOST_TIMES:], [], self.step_seconds is None
         if seconds:
             self.step_seconds = max(sum(seconds) / len(seconds), 1e-6)
         self._sequence, self._told = self._sequence + 1, (self.stop, self._end)
-        batches = math.ceil(LEASE_SECONDS / self.step_seconds)
-        return RequestLease(self.number, self._sequence, batches, *self._told, self.seen, self._lease.batch, seconds)
+        self._steps = math.ceil(LEASE_SECONDS / (self.step_seconds or LEASE_SECONDS))
+        request = RequestLease(self.number, self._sequence, self._steps, *self._told, self.seen, self._lease.batch)
+        request.seconds, request.first, request.rest = seconds, first, self._next if goes_on else None
+        return request
+
+    def retract(self, request: RequestLease) -> None:
+        """Keep the times in a request that the coordinator has refused, for the next one."""
+        self._seconds, self.step_seconds = [*request.seconds], None if request.first else self.step_seconds
 
     def end_at(self, position: int) -> None:
         """Note that the data has no example from here on."""
@@ -78,11 +94,11 @@ class Epoch:
 
     def forfeit(self, incarnation: int) -> None:
         """Drop the lease, which the coordinator has taken back from a worker that had to join again."""
-        self.incarnation, self.seen, self._next, self._started = incarnation, 0, self.lease_end, None
+        self.incarnation, self.seen, self._next = incarnation, 0, self.lease_end
 
     def batch(self, now: float) -> Batch:
         lease, start = self._lease, self._next
-        self._next = min(start + lease.batch, self.lease_end)
+        self._next, self._steps = min(start + lease.batch, self.lease_end), self._steps - 1
         full = self._next - start == lease.batch
         self._started = now if full else None
         return Batch(self, start, self._next, full, lease.lone, lease.round)

@@ -4,12 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from msgspec import structs
+
 from heteps.errors import Fenced, NotFinite
 from heteps.protocol.effects import Coroutine
-from heteps.protocol.messages.leases import EpochResult
+from heteps.protocol.messages.leases import EpochResult, Superseded
 from heteps.protocol.messages.training import EpochSignature, Payload
 from heteps.workers.exchange import Update
-from heteps.workers.leases import LEASE_SECONDS, Batch, Epoch
+from heteps.workers.leases import Batch, Epoch
 from heteps.workers.worker import Worker
 
 
@@ -60,11 +62,13 @@ class Trainer:
     def __init__(self, worker: Worker, learner: Learner, iterations: int = 0) -> None:
         self._worker, self._session, self._exchange, self._learner = worker, worker.session, worker.exchange, learner
         self.iterations = iterations  # of the job, in reference batches, before the open epoch
-        self._step_seconds = LEASE_SECONDS
+        self._step_seconds: float | None = None
+        self._outdated = False  # whether the worker's weights must be pulled before its next step
 
     def open_epoch(self, signature: EpochSignature, seed: int, fingerprint: int | None = None) -> Coroutine[Epoch]:
         """Wait for every worker. The chief's `seed` counts, and the fingerprints of the data are compared."""
         broadcast = yield from self._worker.barrier(Payload(seed=seed, fingerprint=fingerprint), signature)
+        self._exchange.superseded = False
         return Epoch(signature, broadcast, self._step_seconds, self._session.client.incarnation)
 
     def run(self, epoch: Epoch) -> Coroutine[EpochResult]:
@@ -77,25 +81,39 @@ class Trainer:
     def next_batch(self, epoch: Epoch) -> Coroutine[Batch | None]:
         """The next batch of this worker's lease, or of a new one. None once the epoch is over."""
         client = self._session.client
+        epoch.time_step(started := client.now())
         while True:
-            while epoch.incarnation != client.incarnation:
+            if epoch.incarnation != client.incarnation:
                 epoch.forfeit(client.incarnation)
-                yield from self._exchange.pull(frozen=False)
-            if not (request := epoch.request(client.now())):
-                return epoch.batch(client.now())
+                self._outdated = True
+            if not (request := epoch.request()):
+                return epoch.batch(started)
             try:
                 lease = yield from self._worker.lease(request)
             except Fenced:
+                epoch.retract(request)
                 yield from self._exchange.rejoin()
                 continue
             self._step_seconds = epoch.step_seconds
             if isinstance(lease, EpochResult):
-                epoch.result = lease
+                epoch.result = EpochResult(*structs.astuple(lease))
+                self._exchange.superseded = isinstance(lease, Superseded)
                 self.iterations += math.ceil(lease.counted / self._exchange.reference)
                 return None
             epoch.accept(lease)
-            if lease.pull:
-                yield from self._exchange.pull(frozen=False)
+            started = client.now()  # a pull is a part of the step, and over a slow link a large one
+            if lease.pull or self._outdated:
+                yield from self._pull()
+
+    def pull_true_weights(self) -> Coroutine[None]:
+        """Bring the worker's buffer up to date after an epoch.
+
+        A worker that is an epoch behind skips this: over a slow link it would otherwise never catch up.
+        """
+        if self._exchange.superseded:
+            self._outdated = True
+        else:
+            yield from self._pull()
 
     def train(self, batch: Batch) -> Coroutine[None]:
         """Compute and push one batch. Positions with no example are pushed too, so that the epoch can end."""
@@ -134,4 +152,8 @@ class Trainer:
                 if not learner.undo_step():
                     raise
                 exchange.skip_non_finite(error)
-                yield from exchange.pull(frozen=False)
+                yield from self._pull()
+
+    def _pull(self) -> Coroutine[None]:
+        self._outdated = False
+        return self._exchange.pull(frozen=False)

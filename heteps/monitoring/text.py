@@ -80,7 +80,7 @@ def worker_lines(status: Status, width: int | None = None) -> list[str]:
     rows = [
         {
             "worker": worker.name,
-            "state": worker.state,
+            "state": worker.state + (", slow" if worker.slowdown else ""),
             "pid": worker.pid,
             "device": worker.pid and devices_text(worker.devices),
             "batch": worker.batch_size,

@@ -71,7 +71,7 @@ class Script:
             self._mark(2 * number)
             result = yield from trainer.run(epoch)
             self._mark(2 * number + 1)
-            yield from worker.exchange.pull(frozen=False)
+            yield from trainer.pull_true_weights()
             if number not in self._logs:
                 self._logs[number] = self.model.logs(result)
                 self._observe(buffers, (number + 1) * spec.examples)

@@ -77,7 +77,7 @@ class KerasLearner(Learner):
                     self._hooks("on_train_batch_end", self._number - rest + self._group, self._last)
             finally:
                 self._in_epoch = False
-            self._run(self._exchange.pull(frozen=False))
+            self._run(trainer.pull_true_weights())
         if result.examples:
             self._binding.constrain()
         self.state.set_iterations([trainer.iterations])

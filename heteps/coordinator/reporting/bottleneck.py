@@ -17,13 +17,31 @@ _FEED = "prefetch or cache the data, or read it in parallel"
 
 def diagnose(status: Status, silent: Sequence[str]) -> Bottleneck | None:
     """None until a worker has trained. `silent` are members that have not been heard lately, and are not yet lost."""
-    mode, servers, workers = status.mode, status.servers, status.workers
-    measured = [worker for worker in workers if worker.time]
+    workers = status.workers
     if silent and any(worker.pushes for worker in workers):
         what = f"{_names(silent)} {'has' if len(silent) == 1 else 'have'} stopped answering"
         return Bottleneck(kind="silence", text=f"{what}: check the process, its machine and its network.")
+    slow = [worker for worker in workers if worker.slowdown and worker.state != "lost"]
+    # A slow worker that is given no steps waits for the others, which says nothing about them.
+    measured = [w for w in workers if w.time and not (w.slowdown and sum(map(w.share, STEP_PHASES)) < _MOST)]
     if not measured:
         return None
+    found = _bottleneck(status.mode, status.servers, measured)
+    return Bottleneck(kind=found.kind, text=f"{found.text} {_slow(slow)}") if slow else found
+
+
+def _slow(workers: list[WorkerStatus]) -> str:
+    """The job does not wait for these, so they are no bottleneck. But they are of little use."""
+    least, one = min(worker.slowdown or 0.0 for worker in workers), len(workers) == 1
+    causes = {_largest(worker) if worker.time else None for worker in workers}
+    cause = f" (slow {causes.pop()})" if len(causes) == 1 and None not in causes else ""
+    return (
+        f"{_names(worker.name for worker in workers)} {'is' if one else 'are at least'} {least:,g} times slower than "
+        f"the others{cause}, and {'gets' if one else 'get'} only the steps that nobody has to wait for."
+    )
+
+
+def _bottleneck(mode: str, servers: Sequence[ServerStatus], measured: list[WorkerStatus]) -> Bottleneck:
     shares = {phase: _mean(measured, phase) for phase in STEP_PHASES}
     # Whatever one worker does between epochs, the others wait for.
     busiest = max(measured, key=lambda worker: worker.share("other"))

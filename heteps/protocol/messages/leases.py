@@ -12,7 +12,10 @@ from heteps.protocol.messages.base import Amount, Count, Message, Range
 
 
 class Lease(Struct, tag=True):
-    """A range of positions in an epoch's order, which one worker is to train on."""
+    """A range of positions in an epoch's order, which one worker is to train on.
+
+    An empty one tells a worker that holds a partial sum of gradients that no more batches come for it.
+    """
 
     range: Range
     batch: int  # the worker's batch size
@@ -20,6 +23,7 @@ class Lease(Struct, tag=True):
     round: Range | None = None  # the reference batch that it is a part of, in sync mode
     lone: bool = False  # one worker at the reference batch: even a short batch takes a full step, as in Keras
     counted: int = 0  # the examples that count towards the job's iterations, when the shards last said
+    uneven: bool = False  # some shards have it already, so no push may cover both it and other positions
 
 
 class EpochResult(Struct, tag=True):
@@ -34,7 +38,11 @@ class EpochResult(Struct, tag=True):
     inexact: int = 0  # examples that have stood in for others, at the shard that has the most
 
 
-class RequestLease(Message[Lease | EpochResult]):
+class Superseded(EpochResult, tag=True):
+    """The result of an epoch after which another has started. The worker that gets it is catching up."""
+
+
+class RequestLease(Message[Lease | EpochResult | Superseded]):
     """A worker's request for more examples, which ends its last lease. A repeated one gets the same lease."""
 
     epoch: Count
@@ -45,6 +53,9 @@ class RequestLease(Message[Lease | EpochResult]):
     seen: Count = 0  # the examples that the worker's weights are known to hold
     batch: Count = 0  # the size of the steps that `seconds` has timed
     seconds: Sequence[Amount] = ()
+    first: bool = False  # whether those are the worker's first, which may include compiling
+    rest: Count | None = None  # where it is in a file that it has not finished. It gets the rest of that again
+    held: Sequence[Range] = ()  # what it has computed and not yet pushed, under gradient accumulation
 
 
 class Drawn(NamedTuple):

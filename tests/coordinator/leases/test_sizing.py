@@ -76,7 +76,7 @@ def test_sizes_come_to_rest_where_step_times_cannot_meet(mode, seed):
     changes = fleet.changes
     fleet.run(100, 1, 1, 4)
     assert fleet.changes == changes <= 4
-    assert 8 <= fleet.sizes[2] <= 12
+    assert fleet.sizes[2] == 0 if mode == "sync" else 8 <= fleet.sizes[2] <= 12  # a round would wait for it
 
 
 @MODES
@@ -128,7 +128,7 @@ def test_a_job_of_short_epochs_sizes_its_batches(mode):
 
     def script(worker):
         reference = 192 if mode == "sync" else 64
-        yield from worker.declare(reference=reference, mode=Mode(mode, max_staleness=4), learner=Timed(worker))
+        yield from worker.declare(reference=reference, mode=Mode(mode, max_staleness=6), learner=Timed(worker))
         for _ in range(30):
             yield from worker.epoch(700)
 
