@@ -13,7 +13,7 @@ from heteps.optimizers.kernels import Floats, all_finite
 from heteps.optimizers.rule import Optimizer
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.memory import TRANSFER_BYTES, Buffer
-from heteps.protocol.messages.base import Message, Request
+from heteps.protocol.messages.base import Message, Range, Request
 from heteps.protocol.messages.shards import Assign, Clocks, Offset, Pull, Push, Pushed
 from heteps.tables.keys import Keys
 from heteps.tables.spec import Table
@@ -29,6 +29,16 @@ PushedRows = Sequence[tuple[Table, Keys, Floats]]
 MOST_NOT_FINITE = 3  # gradients in a row
 
 
+class Covered(NamedTuple):
+    """What a push stands for under gradient accumulation, where that is more than one batch. See `Push`."""
+
+    ranges: Sequence[Range] = ()
+    counted: int = 0
+    steps: int = 1
+    carried: int = 0
+    redeemed: int = 0
+
+
 class Update(NamedTuple):
     """What a push holds, beside the gradient buffer."""
 
@@ -42,6 +52,7 @@ class Update(NamedTuple):
     metrics: bytes = b""
     adjustments: Sequence[tuple[int, Buffer]] = ()  # to add to trained variables, by position
     rows: PushedRows = ()  # gradients, with each key of a table once
+    covered: Covered | None = None
 
 
 class PushTicket(NamedTuple):
@@ -191,7 +202,7 @@ class Exchange:
     def _start(self, update: Update, batch: Batch | None, sequence: int) -> Coroutine[InFlight[Pushed] | None]:
         if not self._follow_plan() or (batch and batch.epoch.incarnation != self._client.incarnation):
             return None
-        rate, examples, step_examples, optimizer, deltas, counts, ahead, metrics, adjustments, rows = update
+        rate, examples, step_examples, optimizer, deltas, counts, ahead, metrics, adjustments, rows, covered = update
         step_examples = self.reference if batch and batch.lone else step_examples or examples
         if rate is None:
             step_examples = 0
@@ -205,6 +216,8 @@ class Exchange:
                 push.epoch, push.ranges, push.round = batch.epoch.number, [(batch.start, batch.stop)], batch.round
                 push.counted, push.metrics, push.inexact = batch.size * counts, metrics, batch.inexact
                 into = [] if batch.round else into  # the weights of a round are pulled once it is applied
+            if covered:
+                push.ranges, push.counted, push.steps, push.carried, push.redeemed = covered
             if adjustments:
                 push.adjustments, values = self._cut_adjustments(adjustments, shard)
                 buffers = buffers + values

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     @property
     def progress(self) -> int:
         """The examples that the job has counted in this epoch, as far as this worker has heard."""
-        return self.round[0] if self.round else self.epoch.counted
+        return self.round[0] if self.round else self.epoch.counted + self.epoch.unpushed
 
 
 class Epoch:
@@ -46,6 +46,7 @@ class Epoch:
         self.incarnation = incarnation
         self.step_seconds = step_seconds  # the last measure of it, if there is one
         self.counted = 0  # examples of the whole job that count towards its iterations, as last heard
+        self.unpushed = 0  # and those that this worker has only accumulated so far
         self.seen = 0  # those that this worker's weights are known to hold
         self.result: EpochResult | None = None
         self.stop = False  # set it to end the epoch early for every worker
@@ -56,6 +57,11 @@ class Epoch:
         self._told: tuple[bool, int | None] = (False, None)
         self._started: float | None = None
         self._seconds: list[float] = []
+
+    @property
+    def uneven(self) -> bool:
+        """Whether some shards have applied this worker's last lease before."""
+        return self._lease.uneven
 
     def time_step(self, now: float) -> None:
         """Note that a step has ended, whether its push was applied or not."""

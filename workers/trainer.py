@@ -8,8 +8,9 @@ from msgspec import structs
 
 from heteps.errors import Fenced, NotFinite
 from heteps.protocol.effects import Coroutine
-from heteps.protocol.messages.leases import EpochResult, Superseded
+from heteps.protocol.messages.leases import EpochResult, Reach, Superseded
 from heteps.protocol.messages.training import EpochSignature, Payload
+from heteps.workers.accumulation import Accumulator, PartialSum
 from heteps.workers.exchange import Update
 from heteps.workers.leases import Batch, Epoch
 from heteps.workers.worker import Worker
@@ -30,9 +31,15 @@ class Learner(ABC):
     only while no reply can arrive in those.
     """
 
+    accumulator: Accumulator | None = None  # if it sums the gradients of several steps for each update
+
     def load_batch(self, batch: Batch) -> Loaded | None:
         """Get a batch's examples ready. None means that the data, or the leased file, has ended before the batch."""
         return Loaded(batch.size, batch.size)
+
+    def reach(self) -> Reach:
+        """How far the data can go back from the last batch. By default every position is at hand."""
+        return Reach()
 
     def begin_step(self, batch: Batch) -> None:  # noqa: B027 (optional)
         """Called once for each batch that has examples, before `step`."""
@@ -63,6 +70,7 @@ class Trainer:
         self._worker, self._session, self._exchange, self._learner = worker, worker.session, worker.exchange, learner
         self.iterations = iterations  # of the job, in reference batches, before the open epoch
         self._step_seconds: float | None = None
+        self._sum = PartialSum(self._exchange, learner.accumulator) if learner.accumulator else None
         self._outdated = False  # whether the worker's weights must be pulled before its next step
 
     def open_epoch(self, signature: EpochSignature, seed: int, fingerprint: int | None = None) -> Coroutine[Epoch]:
@@ -86,8 +94,15 @@ class Trainer:
             if epoch.incarnation != client.incarnation:
                 epoch.forfeit(client.incarnation)
                 self._outdated = True
+                if self._sum:
+                    self._sum.forfeit(epoch)
             if not (request := epoch.request()):
                 return epoch.batch(started)
+            request.reach = self._learner.reach()
+            if self._sum:
+                if epoch.uneven:
+                    yield from self._sum.flush(epoch, self._iteration(epoch.counted))
+                request.held = self._sum.held
             try:
                 lease = yield from self._worker.lease(request)
             except Fenced:
@@ -99,9 +114,13 @@ class Trainer:
                 epoch.result = EpochResult(*structs.astuple(lease))
                 self._exchange.superseded = isinstance(lease, Superseded)
                 self.iterations += math.ceil(lease.counted / self._exchange.reference)
+                if self._sum:
+                    self._sum.end_epoch(epoch)
                 return None
             epoch.accept(lease)
             started = client.now()  # a pull is a part of the step, and over a slow link a large one
+            if self._sum:
+                yield from self._sum.before(epoch, lease, self._iteration(epoch.counted))
             if lease.pull or self._outdated:
                 yield from self._pull()
 
@@ -128,12 +147,16 @@ class Trainer:
         if not (loaded and loaded.examples):
             yield from self._exchange.apply(Update(None, 0, deltas=False, counts=not of_file), batch)
             return
+        if self._sum and not self._sum.accepts(batch):
+            yield from self._sum.flush(epoch, self._iteration(batch.progress))
         learner.begin_step(batch)
         try:
             yield from self._step(batch)
         except NotFinite:
             if not learner.end_step(batch, failed=True):  # as Keras's TerminateOnNaN stops it without an error
                 raise
+            if self._sum:
+                self._sum.discard()
             yield from self._exchange.apply(Update(None, 0, deltas=False, counts=False), batch)
             epoch.stop = True
         else:
@@ -145,14 +168,21 @@ class Trainer:
         while True:
             learner.load_weights()
             try:
-                update = yield from learner.step(batch, self.iterations + batch.progress // exchange.reference)
+                iteration = self._iteration(batch.progress)
+                if self._sum:
+                    update = yield from learner.step(batch, self._sum.iteration(iteration))
+                    return (yield from self._sum.add(batch, update))
+                update = yield from learner.step(batch, iteration)
                 ticket = yield from exchange.push(update, batch)
                 return (yield from exchange.wait(ticket))
             except NotFinite as error:
-                if not learner.undo_step():
+                if self._sum or not learner.undo_step():  # the batches before this one in a sum are spoilt too
                     raise
                 exchange.skip_non_finite(error)
                 yield from self._pull()
+
+    def _iteration(self, progress: int) -> int:
+        return self.iterations + progress // self._exchange.reference
 
     def _pull(self) -> Coroutine[None]:
         self._outdated = False

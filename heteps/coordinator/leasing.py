@@ -16,9 +16,10 @@ def lease(job: Job, worker: Member, request: RequestLease) -> Lease | EpochResul
         raise ProtocolError(f"{worker.name} asks for a lease of an epoch that has not started.")
     leases = job.epochs[request.epoch]
     if (result := leases.record.result) is not None:
-        if leases.record.collective > job.model and leases.is_new(worker.incarnation, request):
+        is_current = leases.record.collective > job.model  # of the model that the servers hold
+        if is_current and leases.is_new(worker.incarnation, request):
             _observe(job, worker, request)  # the step that was taken over says most about its pace
-        return result if leases is job.epochs[-1] else Superseded(*structs.astuple(result))
+        return Superseded(*structs.astuple(result)) if is_current and leases is not job.epochs[-1] else result
     if worker.collective > leases.record.collective:  # a late duplicate: nobody would work on its lease
         raise ProtocolError(f"{worker.name} has left this epoch, so it gets no lease.")
     if is_new := leases.is_new(worker.incarnation, request):

@@ -15,6 +15,7 @@ from heteps.protocol.messages.base import Logs
 from heteps.protocol.messages.training import EpochSignature, Mode, ModelSignature, Payload
 from heteps.testing.members import Members
 from heteps.testing.models import Indices, SimulatedModel
+from heteps.workers.accumulation import Accumulator
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update
 from heteps.workers.leases import Batch, order
@@ -36,6 +37,7 @@ class TrainingSpec:
     observe: Observer | None = None
     every: int | None = None  # examples between observations. Each epoch's end is one too
     mark: Callable[[], object] | None = None  # called when the first worker enters an epoch, and when that is over
+    accumulation: int = 1  # the batches whose gradients each worker sums for one update, in async mode
 
     def __post_init__(self) -> None:
         if self.observe is not None and not callable(self.observe):
@@ -110,15 +112,44 @@ class Script:
                 self.spec.observe(weights, examples, self._members.network.loop.now)
 
 
+class _SimulatedAccumulator(Accumulator):
+    """One simulated worker's sum of the gradients that the model has staged."""
+
+    def __init__(self, exchange: Exchange, steps: int) -> None:
+        self.steps, self._staged = steps, exchange.buffers.gradient_bytes.view(np.float32)
+        self._sum = np.zeros_like(self._staged)
+        self._rate: float | None = None
+
+    def add(self, update: Update, iteration: int) -> Update:
+        self._sum += self._staged
+        self._rate = update.rate
+        rate = self.flush(1.0, iteration).rate if (iteration + 1) % self.steps == 0 else None
+        return update._replace(rate=rate)
+
+    def flush(self, factor: float, iteration: int) -> Update:
+        self._staged[:] = self._sum * (factor / self.steps)
+        self.discard()
+        return Update(self._rate, 0)
+
+    def discard(self) -> None:
+        self._sum[:] = 0
+
+
 class _SimulatedLearner(Learner):
     """One simulated worker's learner. A step takes virtual time, and then borrows the job's one model."""
 
+    accumulator: _SimulatedAccumulator | None
+
     def __init__(self, script: Script, name: str, exchange: Exchange) -> None:
         self._script, self._name, self._exchange = script, name, exchange
+        if script.spec.accumulation > 1:
+            self.accumulator = _SimulatedAccumulator(exchange, script.spec.accumulation)
 
     def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
         yield self._script.compute(self._name, batch.size)
-        return self._script.model.step(self._exchange, self._script.indices(batch), iteration, first=not batch.progress)
+        indices = self._script.indices(batch)
+        update = self._script.model.step(self._exchange, indices, iteration, first=not batch.progress)
+        return self.accumulator.add(update, iteration) if self.accumulator else update
 
     def end_step(self, batch: Batch, *, failed: bool) -> bool:
         if not failed:

@@ -12,9 +12,12 @@ class AppliedSet:
     def __init__(self, state: AppliedState) -> None:
         self.epoch, self.examples, self.counted = state.number, state.examples, state.counted
         self._positions, self._inexact = RangeSet(state.positions), state.inexact
+        self._carried = state.carried
 
     def state(self) -> AppliedState:
-        return AppliedState(self.epoch, self.examples, self.counted, self._positions.ranges(), self._inexact)
+        return AppliedState(
+            self.epoch, self.examples, self.counted, self._positions.ranges(), self._inexact, self._carried
+        )
 
     def has(self, epoch: int, push: Push) -> bool:
         size = sum(stop - start for start, stop in push.ranges)
@@ -30,10 +33,18 @@ class AppliedSet:
         return held > 0
 
     def add(self, epoch: int, push: Push) -> None:
+        """Examples that were carried into an epoch count as inexact in it, until a push redeems them."""
         if epoch > self.epoch:
-            self.epoch, self._positions, self.examples, self.counted, self._inexact = epoch, RangeSet(), 0, 0, 0
+            self.epoch, self._positions, self.examples, self.counted = epoch, RangeSet(), 0, 0
+            self._inexact, self._carried = self._carried, 0
         for start, stop in push.ranges:
             self._positions.add(start, stop)
         self.examples += push.examples
         self.counted += push.counted
+        self.redeem(push)
         self._inexact += push.inexact
+        self._carried += push.carried
+
+    def redeem(self, push: Push) -> None:
+        recent = min(push.redeemed, self._carried)
+        self._carried, self._inexact = self._carried - recent, max(self._inexact - push.redeemed + recent, 0)

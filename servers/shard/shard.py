@@ -8,9 +8,10 @@ import numpy as np
 from heteps import optimizers
 from heteps.errors import NotFinite, ProtocolError, Stale
 from heteps.optimizers.kernels import all_finite
+from heteps.optimizers.plain import AddDelta
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.staleness import Step
-from heteps.protocol.memory import TRANSFER_BYTES, Buffer
+from heteps.protocol.memory import TRANSFER_BYTES, Buffer, allocate
 from heteps.protocol.messages import shards
 from heteps.protocol.messages.base import ACK, Ack, Request
 from heteps.protocol.messages.commands import AppliedState, EpochReport, ShardSpec, ShardState
@@ -139,6 +140,7 @@ class Shard:
         rows = self.tables.admit(push.rows, of_rows, sender.name, push) if push.rows else {}
         if epoch is None:
             self._sequences[sender.instance_id] = push.sequence
+            applied.redeem(push)
         else:
             self._add_metrics(epoch, push.metrics, sender.name)
             applied.add(epoch, push)
@@ -156,6 +158,8 @@ class Shard:
             if push.step_examples:
                 step = clock.advance(push.step_examples, pulled_at, push.rate)
                 self.tables.apply(push.optimizer, step, rows)
+            if push.deltas and push.steps > 1:
+                self._forget(push.steps - 1)
             step = step if push.ahead else step._replace(ahead=False)
             for section, gradient, reply in zip(sections, buffers, into, strict=False):
                 self.stores[section].apply(step, gradient, reply)
@@ -196,6 +200,13 @@ class Shard:
         if [b.size for b in buffers[: len(sizes)]] != sizes or [b.size for b in into] != ([] if push.round else sizes):
             raise ProtocolError(f"A push of {worker} does not have the sizes of this shard.")
         return sections
+
+    def _forget(self, steps: int) -> None:
+        """Drop as much of each moving average as so many steps do. Its rule does that for one."""
+        for store in (self.stores[section] for section in self._deltas):
+            if isinstance(store.rule, AddDelta) and 0 < store.rule.forget <= 1:
+                store.read(0, 0, values := allocate(store.size))
+                store.add(0, values, (1 - store.rule.forget) ** steps - 1)
 
     def _count(self, worker: str, examples: int, staleness: float) -> None:
         self.pushes += 1

@@ -8,20 +8,25 @@ import keras
 
 from heteps.errors import Unsupported
 from heteps.protocol.effects import Coroutine
+from heteps.protocol.messages.leases import Reach
 from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
 from heteps.workers.keras import compatibility, logs, private, variables
+from heteps.workers.keras.accumulator import KerasAccumulator
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.callbacks import Callbacks
 from heteps.workers.keras.input_pipeline import InputPipeline
 from heteps.workers.keras.model_state import ModelState
+from heteps.workers.keras.sources import SequentialSource
 from heteps.workers.leases import Batch
 from heteps.workers.trainer import Learner, Loaded, Trainer
 
 
 class KerasLearner(Learner):
     """A compiled Keras model, its data and its batch callbacks. Making one compiles the step and declares the model."""
+
+    accumulator: KerasAccumulator | None
 
     def __init__(
         self, backend: Backend, connection: Connection, model: Any, pipeline: InputPipeline, signature: ModelSignature
@@ -39,9 +44,9 @@ class KerasLearner(Learner):
             self._step = backend.compile(model, pipeline.source)
         self._binding, self._buffers, self._tables = self.state.binding, self.state.buffers, self.state.tables
         self._tables.restart_norms()
-        self._accumulation = variables.accumulation(self._optimizer)
-        self._phase = self.state.iterations[0] % self._accumulation  # each worker accumulates its own batches
-        self._accumulated = 0  # the examples in the largest of those batches
+        if variables.accumulation(self._optimizer) > 1:
+            alone = connection.session.position.world_size == 1
+            self.accumulator = KerasAccumulator(model, self._step, self.state, alone=alone)
         self._in_epoch = False
         variables.vary_seeds(model.variables, connection.session.position.rank)
 
@@ -69,6 +74,7 @@ class KerasLearner(Learner):
         self._last: dict[str, Any] = {}  # the logs of the last step
         self._callbacks, self._group = callbacks, self._model.steps_per_execution  # hooks come once a group of steps
         self._steps = self._number = 0  # this worker's steps in the epoch, and the job's number of the last batch
+        self._position = 0  # of the last batch that it has loaded
         with self._pipeline.epoch(trainer, signature) as epoch, self._binding.attached(self._step.only_read):
             self._in_epoch = True
             try:
@@ -103,8 +109,12 @@ class KerasLearner(Learner):
     def load_batch(self, batch: Batch) -> Loaded | None:
         if (arrays := self._connection.unlocked(self._pipeline.take, batch)) is None:
             return None
-        self._arrays = arrays
+        self._arrays, self._position = arrays, batch.start
         return Loaded(self._pipeline.source.taken, len(arrays[0]), self._pipeline.source.inexact)
+
+    def reach(self) -> Reach:
+        source = self._pipeline.source
+        return Reach(self._position, False) if isinstance(source, SequentialSource) and not source.unit else Reach()
 
     def begin_step(self, batch: Batch) -> None:
         self._number = batch.progress // self._exchange.reference
@@ -117,13 +127,11 @@ class KerasLearner(Learner):
 
     def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
         yield from ()
-        return self._connection.unlocked(self._compute, batch, iteration + self._phase - iteration % self._accumulation)
+        return self._connection.unlocked(self._compute, batch, iteration)
 
     def undo_step(self) -> bool:
-        """Under accumulation the batches before this one are spoilt too, and they are gone."""
-        if self._accumulation == 1:
-            logs.set_metric_state(self._model, self._metrics)
-        return self._accumulation == 1
+        logs.set_metric_state(self._model, self._metrics)
+        return True
 
     def end_step(self, batch: Batch, *, failed: bool) -> bool:
         if failed or self._steps % self._group == 0:
@@ -137,22 +145,20 @@ class KerasLearner(Learner):
         adjustments = self._binding.constrain() if batch.progress else []  # Keras leaves the initial weights alone
         result = self._step(iteration, self._arrays, usual=batch.full)
         self._last, examples = result.logs, len(self._arrays[0])
-        self._phase = (self._phase + result.counts) % self._accumulation
-        self._accumulated = max(self._accumulated, examples)
-
-        staged = self._binding.deltas()
+        if self.accumulator:
+            self.accumulator.note_step()
+            staged = [] if result.rate is None else self.accumulator.take_deltas()
+        else:
+            staged = self._binding.deltas()
         if result.rate is not None:
             staged += zip(self._step.trained, result.gradients, strict=True)
-            size, self._accumulated = self._accumulated, 0
         else:
-            size, adjustments = None, []
+            adjustments = []
             if not result.counts:  # an overflow
                 self._tables.restart_norms()
         rows, metrics = self.state.stage(staged), (result.metrics - self._metrics).tobytes()
         self._metrics = result.metrics
-        return Update(
-            result.rate, examples, size, counts=result.counts, metrics=metrics, adjustments=adjustments, rows=rows
-        )
+        return Update(result.rate, examples, counts=result.counts, metrics=metrics, adjustments=adjustments, rows=rows)
 
     def _check_tables(self) -> None:
         if name := self._tables.replaced():

@@ -9,8 +9,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from heteps.errors import Unsupported
+from heteps.optimizers.kernels import Floats
 from heteps.workers.keras.backend import StepResult
-from heteps.workers.keras.private import raw_iterations
+from heteps.workers.keras.private import raw_iterations, trained_by
 from heteps.workers.keras.sources import Arrays, Source
 from heteps.workers.keras.variables import inner_optimizer
 from heteps.workers.tensorflow import private
@@ -52,6 +53,18 @@ class CompiledStep:
         gradients = [private.view(gradient) for gradient in rest[:count]]
         logs = dict(zip(self._log_names, rest[count:], strict=True))
         return StepResult(gradients, rate if updated else None, bool(counted), values[3:], logs)
+
+    def flush(self, iteration: int) -> tuple[list[Floats], float]:
+        """The optimizer's update from its accumulated gradients, had this iteration's batch added nothing."""
+        updates: list[private.OptimizerUpdate] = []
+        known, weights = {id(weight) for weight in trained_by(self.optimizer)}, self._model.weights
+        trained = [weights[index] for index in self.trained if id(weights[index]) in known]
+        self._iterations.assign(iteration)
+        with self._strategy.extended.taking_updates(updates.append):
+            self._strategy.run(lambda: self.optimizer.apply([tf.zeros(weight.shape) for weight in trained], trained))
+        found = self._dense(updates[0])
+        gradients = [found[index] if index in found else tf.zeros(weights[index].shape) for index in self.trained]
+        return [private.view(gradient) for gradient in gradients], float(tf.cast(updates[0].rate, tf.float32))
 
     def _function(self, arrays: Arrays, usual: bool) -> Callable[[list[Any]], Any]:
         """The trace for a batch. The first few `usual` shapes get static ones, as in Keras. Others share one."""

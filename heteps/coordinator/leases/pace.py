@@ -70,7 +70,7 @@ class Paces:
     def rested(self, worker: str, now: float) -> bool:
         """Whether a worker has had no step for so long that it is worth finding out if it is still slow."""
         pace = self._paces.get(worker)
-        return pace is not None and now - pace.stepped > _REST_STEPS * min(pace.seconds)
+        return pace is not None and now - pace.stepped > _REST_STEPS * self.seconds(worker)
 
     @property
     def typical(self) -> Typical | None:
@@ -87,7 +87,9 @@ class Paces:
         if pace and len(pace.seconds) > 1:
             return self._measured(worker)
         if pace and pace.first and pace.first > _SLOW_AT_FIRST * typical.first:
-            return self._measured(worker) * min(typical.seconds / typical.first, 1.0)
+            # The part of it that was no compiling: as much as of the typical one, or all that compiling cannot explain.
+            part = max(typical.seconds / typical.first, 1 - _SLOW_AT_FIRST * typical.first / pace.first)
+            return self._measured(worker) * min(part, 1.0)
         return typical.seconds
 
     def speed(self, worker: str) -> float:

@@ -13,6 +13,7 @@ from heteps.coordinator.leases.pace import SLOW, Typical
 from heteps.coordinator.leases.table import Holding, LeaseTable
 from heteps.coordinator.membership.members import Member
 from heteps.optimizers.staleness import TOO_STALE_BATCHES, TOO_STALE_SPANS
+from heteps.protocol.messages.leases import Reach
 
 _SERVER_SECONDS = 1.5 * PARK_SECONDS  # a server that is not heard for longer may be what the workers wait for
 _STALE_MARGIN = 0.8  # of the staleness at which shards refuse a push
@@ -70,8 +71,9 @@ def take_over(job: Job, leases: LeaseTable, takers: list[Member], *, serving: bo
     for worker in takers:
         if holding := leases.holding(worker.incarnation):
             expected = max(holding.steps * paces.seconds(worker.name), holding.examples / speed)
-            overdue = _overdue(job, worker, now - holding.since, expected, typical)
-            late = overdue or _outpaced(job, leases, worker, holding, speed)
+            rewind = _rewind_seconds(leases.waiting.get(fastest.incarnation, Reach()), holding)
+            overdue = _overdue(job, worker, now - holding.since - rewind, expected, typical)
+            late = overdue or (not rewind and _outpaced(job, leases, worker, holding, speed))
             fits = job.signature.mode.name != "sync" or job.sizer.allows(fastest.name, holding.lease.batch)
             if late and fits and worker is not fastest and leases.take_over(worker.incarnation, fastest.incarnation):
                 job.membership.renew(worker)
@@ -79,6 +81,16 @@ def take_over(job: Job, leases: LeaseTable, takers: list[Member], *, serving: bo
                 job.changed()
         elif worker.collective < leases.record.collective and not leases.has_heard(worker.incarnation):
             worker.straggler |= _overdue(job, worker, now, 0.0, typical)  # it has joined late, and is replaying
+
+
+def _rewind_seconds(reach: Reach, holding: Holding) -> float:
+    """The most that an idle worker needs to go back to a lease: reading takes no longer than training did.
+
+    Without a fault no example is given up for speed, so where it cannot go back, the job waits.
+    """
+    if reach.kept <= min((start for start, stop in holding.ranges if start < stop), default=0):
+        return 0.0
+    return holding.since if reach.reopens else math.inf
 
 
 def _overdue(job: Job, worker: Member, elapsed: float, expected: float, typical: Typical) -> bool:

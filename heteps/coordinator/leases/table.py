@@ -15,7 +15,7 @@ from heteps.config.deadlines import PARK_SECONDS
 from heteps.optimizers.batches import split
 from heteps.protocol.messages.base import Logs, Range
 from heteps.protocol.messages.commands import EpochReport
-from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
+from heteps.protocol.messages.leases import EpochResult, Lease, Reach, RequestLease
 from heteps.protocol.messages.training import EpochSignature, ModelSignature
 from heteps.protocol.ranges import RangeSet, gaps
 
@@ -83,7 +83,7 @@ class LeaseTable:
     def __init__(self, number: int, signature: EpochSignature, record: EpochRecord) -> None:
         self.number, self.signature, self.record = number, signature, record
         self.holders: dict[int, Holding] = {}  # by incarnation
-        self.waiting: set[int] = set()  # the incarnations that have asked, and have no lease
+        self.waiting: dict[int, Reach] = {}  # the incarnations that have asked, and have no lease
         self.clock = TrainingClock()
         self.reviewed = False  # whether a takeover has been considered since the pool ran out
         self.orphans: list[Range] = []  # the leases of workers that have gone. Only the shards know what is left
@@ -136,11 +136,11 @@ class LeaseTable:
         if holder not in self.holders:
             lease = self._files.pop(holder, None) or self._grant(holder, request, most)
             if not (lease := lease or (Lease((0, 0), self.batches[holder]) if request.held else None)):
-                self.waiting.add(holder)
+                self.waiting[holder] = request.reach
                 return None
             lease.uneven = bool(self._uneven.overlap(*lease.range))
             self.holders[holder] = Holding(lease, request.held, min(_steps(lease), request.batches), self.clock.seconds)
-            self.waiting.discard(holder)
+            self.waiting.pop(holder, None)
         return self.holders[holder].lease
 
     def headroom(self, expected: int) -> float:
@@ -182,7 +182,8 @@ class LeaseTable:
 
     def keep_only(self, takers: set[int]) -> bool:
         """Take back the leases of workers that have gone. Returns whether there were any."""
-        gone, self.waiting = self.holders.keys() - takers, self.waiting & takers
+        gone = self.holders.keys() - takers
+        self.waiting = {holder: reach for holder, reach in self.waiting.items() if holder in takers}
         for holder in sorted(gone):
             if self.lock_step:  # its push may still arrive, however stale: so grant nothing until it is fenced
                 self._pool.clear()

@@ -39,7 +39,14 @@ class EpochResult(Struct, tag=True):
 
 
 class Superseded(EpochResult, tag=True):
-    """The result of an epoch after which another has started. The worker that gets it is catching up."""
+    """The result of an epoch, for a worker that is catching up: a later epoch of the same model has started."""
+
+
+class Reach(NamedTuple):
+    """How far a worker's data can go back, which decides whether it may take over another's lease."""
+
+    kept: Count = 0  # the first position that it has at hand
+    reopens: bool = True  # whether it finds the same examples before that, by reading from the start again
 
 
 class RequestLease(Message[Lease | EpochResult | Superseded]):
@@ -56,6 +63,7 @@ class RequestLease(Message[Lease | EpochResult | Superseded]):
     first: bool = False  # whether those are the worker's first, which may include compiling
     rest: Count | None = None  # where it is in a file that it has not finished. It gets the rest of that again
     held: Sequence[Range] = ()  # what it has computed and not yet pushed, under gradient accumulation
+    reach: Reach = Reach()
 
 
 class Drawn(NamedTuple):

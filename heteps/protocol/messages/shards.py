@@ -68,6 +68,9 @@ class Push(Message[Pushed]):
     adjustments: Sequence[Offset] = ()  # where to add what a constraint has changed in trained weights
     rows: RowCounts = ()
     inexact: Examples = 0  # how many of its examples may not be those that its positions stand for
+    steps: Examples = 1  # that have made its deltas
+    carried: Examples = 0  # examples that count as applied from now on, though the worker still holds their gradient
+    redeemed: Examples = 0  # examples that an earlier push has carried, and that this one applies or carries further
 
 
 class Pull(Message[Clocks]):

@@ -1,12 +1,14 @@
 """A slow worker does not slow a job. The oracle is the same job without it, in virtual time, and exact counts."""
 
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from msgspec import convert
 
 from heteps.monitoring.text import status_lines
+from heteps.protocol.messages.leases import Reach
 from heteps.protocol.status import Status
 from heteps.testing import Fault, SimulatedCluster
 from heteps.testing.script import Script
@@ -214,6 +216,17 @@ def test_leases_whose_examples_are_not_known(learner, size, signature, ratio):
     usual, found = (scripted(learner, size, each, **signature)[0] for each in (None, ratio))
     assert found[0] <= max(WITHIN * usual[0], PATIENCE + 0.4)  # the time of one file
     assert (found[1:] <= WITHIN * usual[1:]).all()
+
+
+@pytest.mark.parametrize(("reopens", "longest"), [(True, 1.6), (False, 4.1)])
+def test_a_lease_is_taken_over_only_by_a_worker_whose_data_can_go_back_to_it(reopens, longest):
+    class Sequential(CountingLearner):
+        def reach(self):
+            return Reach(self.worker.batches[-1].start if self.worker.batches else 0, reopens)
+
+    found, job = scripted(Sequential, 120, 100, epochs=1)
+    went_back = [a.start > b.start for worker in job.workers for a, b in pairwise(worker.batches)]
+    assert (sum(went_back), found[0] < longest) == (reopens, True)
 
 
 def test_an_example_that_is_slow_on_every_worker_is_taken_over_once():
