@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -18,7 +18,8 @@ from heteps.config import devices, settings, units
 from heteps.config.address import LOOPBACK, Address
 from heteps.config.cluster import Cluster, ServerGroup
 from heteps.config.job import JobConfig
-from heteps.errors import HetepsError
+from heteps.errors import HetepsError, JobEnded
+from heteps.launch import environment
 from heteps.launch.device_assignment import DeviceAssignment
 from heteps.launch.process_table import LISTENING
 from heteps.monitoring import report_file
@@ -28,6 +29,7 @@ from heteps.schedulers.registry import detect
 from heteps.schedulers.task import FIRST_PORT, SchedulerTask
 from heteps.servers.server import Server, ServerOptions
 from heteps.servers.stores.cuda import device_name
+from heteps.transport.admin_client import AdminClient
 from heteps.transport.auth import tokens
 from heteps.transport.threads import DaemonExecutor
 
@@ -125,7 +127,7 @@ def node(
         _check_script(script, "The evaluator")
         if not settings.text(settings.ADDRESS):  # the script may not know the servers' types without the file
             variables[settings.ADDRESS] = ",".join(map(str, task.servers(chosen)))
-        _become_script(script, arguments, variables)
+        _become_script(script, arguments, variables, "The evaluator")
     if task and not name:
         name = task.member(chosen)
     if not name:
@@ -141,9 +143,8 @@ def node(
         raise Exit(_serve(binding, config, ServerOptions(name), flags, linger))
     _check_script(script, name)
     addresses = job_addresses(task, chosen, name, config.deadlines.timeout)
-    _become_script(
-        script, arguments, variables | {settings.NAME: name, settings.ADDRESS: ",".join(map(str, addresses))}
-    )
+    variables |= {settings.NAME: name, settings.ADDRESS: ",".join(map(str, addresses))}
+    _become_script(script, arguments, variables, name)
 
 
 def _devices(task: SchedulerTask | None, cluster: Cluster, name: str) -> dict[str, str]:
@@ -159,8 +160,14 @@ def _check_script(script: Path, who: str) -> None:
         raise HetepsError(f"{who} has no script {script}. Give the path of a Python file, after all options.")
 
 
-def _become_script(script: Path, arguments: list[str] | None, variables: dict[str, str]) -> None:
-    become([sys.executable, "--", str(script), *(arguments or [])], {**os.environ, **variables})
+def _become_script(script: Path, arguments: list[str] | None, variables: dict[str, str], who: str) -> None:
+    """Run the script with the job's seed, for which it waits until the first server is up."""
+    variables = {**os.environ, **variables}
+    if addresses := variables.get(settings.ADDRESS):
+        admin = AdminClient(who, Address.parse_list(addresses), float(variables[settings.TIMEOUT]))
+        with closing(admin), suppress(JobEnded):  # the script hears of that itself
+            variables |= environment.seeds(variables, admin.seed)
+    become([sys.executable, "-P", "-m", "heteps.cli.script", str(script), *(arguments or [])], variables)
 
 
 def _serve(binding: ServerBinding, config: JobConfig, own: ServerOptions, flags: ServerFlags, linger: float) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 
 from heteps.errors import HetepsError, suggestion
 
@@ -13,6 +14,9 @@ TIMEOUT = "HETEPS_TIMEOUT"
 SUPERVISED = "HETEPS_SUPERVISED"  # set by `heteps run`, which draws the progress and names who is missing
 ENGINE = "HETEPS_ENGINE"
 BUFFERS = "HETEPS_BUFFERS"
+SEED = "HETEPS_SEED"
+HASH_SEED = "PYTHONHASHSEED"
+CHECK_DATA = "HETEPS_CHECK_DATA"
 TOKEN = "HETEPS_TOKEN"
 TOKEN_FILE = "HETEPS_TOKEN_FILE"
 LOCAL_TOKEN = "HETEPS_LOCAL_TOKEN"  # set by `heteps run`, when the user has given no token
@@ -34,8 +38,8 @@ def text(variable: str) -> str | None:
     return os.environ.get(variable, "").strip() or None
 
 
-def switch(variable: str) -> bool:
-    value = (text(variable) or "0").lower()
+def switch(variable: str, *, default: bool = False) -> bool:
+    value = (text(variable) or str(default)).lower()
     if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise HetepsError(f"{variable} must be 1 or 0, not '{value}'.")
     return value in ("1", "true", "yes", "on")
@@ -51,6 +55,16 @@ def buffers() -> int:
     value = text(BUFFERS) or str(DEFAULT_BUFFERS)
     if not value.isdecimal() or not int(value):
         raise HetepsError(f"{BUFFERS} must be a whole number above 0, not '{value}'.")
+    return int(value)
+
+
+def seed(variables: Mapping[str, str] = os.environ) -> int | None:
+    """The seed that a worker's script starts with. None if there is none, or if it is set to `random`."""
+    value = variables.get(SEED, "").strip() or "random"
+    if value.lower() == "random":
+        return None
+    if not value.isdecimal() or int(value) >= 1 << 32:
+        raise HetepsError(f"{SEED} must be a whole number from 0 to 4294967295, or `random`, not '{value}'.")
     return int(value)
 
 

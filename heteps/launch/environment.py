@@ -1,7 +1,7 @@
 """The environment variables that `heteps run` gives each member, on any backend."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from heteps.config import settings
@@ -31,9 +31,11 @@ def check(cluster: Cluster) -> None:
     """Refuse, once and before any member starts, the settings that every member would refuse."""
     settings.link()
     settings.buffers()
+    settings.switch(settings.CHECK_DATA)
     if secured := tls.configured():
         secured.context(listening=True)
     for name, group in cluster.groups.items():
+        settings.seed({**os.environ, **group.env})
         if variable := next((variable for variable in settings.TOKENS if variable in group.env), None):
             raise HetepsError(
                 f"The env of {name} sets {variable}, but a job has one token. Remove it, and heteps run makes one; "
@@ -67,3 +69,11 @@ def defaults(count: int) -> dict[str, str]:
 
 def of_member(name: str, group: Group, timeout: float) -> dict[str, str]:
     return {settings.TIMEOUT: str(timeout), **group.env, settings.NAME: name, settings.SUPERVISED: "1"}
+
+
+def seeds(variables: Mapping[str, str], of_job: Callable[[], int]) -> dict[str, str]:
+    """The seeds that a worker with these variables lacks. The hash seed follows a seed that the user has set."""
+    seed = variables.get(settings.SEED, "").strip() or str(of_job())
+    given = settings.seed({settings.SEED: seed})
+    hash_seed = variables.get(settings.HASH_SEED) or ("random" if given is None else str(given))
+    return {settings.SEED: seed, settings.HASH_SEED: hash_seed}

@@ -42,6 +42,8 @@ class LocalProcess:
         folder: str | None = None,
     ) -> None:
         self.name = name = spec.name
+        if (seed := spec.seed) is not None:
+            variables = {**variables, **environment.seeds(variables, lambda: seed)}
         try:
             with ExitStack() as stack:
                 self._crash, self._report = _file(stack), _file(stack)

@@ -28,6 +28,7 @@ from heteps.transport.threads import DaemonExecutor
 _POLL_SECONDS = 0.2
 _EXPLAIN_AFTER_SECONDS = 3.0  # of a wait for room
 _LEAST_START_SECONDS = 60.0  # of Ray's own processes, which may outlast a short timeout
+_PASSED_ON = ("HETEPS_", settings.HASH_SEED)
 _OF_ONE_PROCESS = (settings.ADDRESS, settings.NAME, machine.NODE, devices.OWN)
 
 
@@ -200,7 +201,7 @@ class RayBackend:
         location, bundle = self._locations[name], self._bundles[name]
         beside = (n for n in self._workers if self._locations[n].node_id == location.node_id)
         given = devices.variables(bundle.group, self._ids(name), [(self._workers[n], self._ids(n)) for n in beside])
-        shell = {k: v for k, v in os.environ.items() if k.startswith("HETEPS_") and k not in _OF_ONE_PROCESS}
+        shell = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON) and k not in _OF_ONE_PROCESS}
         return NodeContext(
             node=self._node(name),
             host=location.address,
