@@ -1,6 +1,6 @@
 """The interface between `fit` and the framework that Keras runs on, such as TensorFlow."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,6 +72,12 @@ class Backend(Protocol):
 
     def source(self, arguments: FitArguments) -> Source | None:
         """The training data, if it is one of the framework's own datasets."""
+
+    def batches(self, data: Any) -> Callable[[], Iterator[Any]] | None:
+        """For one of the framework's datasets, a function that starts the same pass each time and leaves no trace."""
+
+    def lookup_checksum(self, value: Any) -> int | None:
+        """A checksum of all entries, in any order, if the value is one of the framework's lookup tables."""
 
     def compile(self, model: Any, source: Source) -> TrainStep:
         """The model's step. This builds whatever of the model, its metrics and its optimizer is not built yet."""

@@ -1,6 +1,6 @@
 """`fit` across the job: Keras's loop over epochs with its callbacks and History, on a worker or an evaluator."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, NoReturn
 
 from heteps.protocol.messages.training import EpochSignature, Mode, ModelSignature
@@ -10,7 +10,7 @@ from heteps.workers.keras import compatibility, logs, private
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.callbacks import Callbacks, is_writer
-from heteps.workers.keras.input_pipeline import InputPipeline, source_of
+from heteps.workers.keras.input_pipeline import InputPipeline
 from heteps.workers.keras.learner import KerasLearner
 from heteps.workers.keras.variables import refresh_normalization
 from heteps.workers.trainer import Trainer
@@ -30,7 +30,8 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
 
         def find() -> dict[str, Any]:
             if validating and not own:
-                own.update(logs.plain(connection.unlocked(arguments.evaluate, model, callbacks=hooks.all)))
+                with pipeline.streams.own():
+                    own.update(logs.plain(connection.unlocked(arguments.evaluate, model, callbacks=hooks.all)))
             return found | own
 
         shared = logs.for_callbacks(connection.run(connection.worker.share_logs(find)))
@@ -39,23 +40,25 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
             hooks.all.on_test_end({name[4:]: value for name, value in shared.items() if name.startswith("val_")})
         return shared
 
-    source = source_of(backend, arguments)
-    pipeline = InputPipeline(connection, source, arguments.steps_per_epoch)
+    pipeline = InputPipeline(backend, connection, arguments)
+    source = pipeline.source
     script = {
-        "files": source.files,
+        "files": source.files and len(source.files),
         "examples": source.length,
         "shapes": None if source.nominal else [list(array.shape[1:]) for array in source.sample],
         "epochs": epochs.stop,
         "first_epoch": epochs.start,
     }
     signature = ModelSignature([], source.reference, mode, source.cut, script=script)
-    learner = KerasLearner(backend, connection, model, pipeline, signature)
+    with pipeline.streams.tracing():
+        learner = KerasLearner(backend, connection, model, pipeline, signature)
+    pipeline.check.compare(learner.state.chiefs_sample)
     trainer = Trainer(connection.worker, learner, *learner.state.iterations)
     rank = connection.session.position.rank
     compatibility.check_tables(model, given, trained=learner.state.tables.trained, hint=rank == 0)
     hooks = Callbacks(given, model, connection, verbose=arguments.verbose, epochs=epochs.stop, steps=pipeline.steps)
     model.stop_training, epoch_logs = False, None
-    with ExitStack() as stack:
+    with closing(pipeline), pipeline.streams.training(model.variables), ExitStack() as stack:
         for checkpoint in hooks.checkpoints:
             stack.enter_context(private.saving_within(checkpoint.writer, learner.whole_state))
         hooks.all.on_train_begin()

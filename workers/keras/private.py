@@ -7,6 +7,8 @@ from functools import cache
 from typing import Any
 
 import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils
 
 from heteps.errors import Unsupported
@@ -24,6 +26,20 @@ def layers(model: Any) -> list[Any]:
 def own_state(layer: Any) -> list[Any]:
     """A layer's weights that no gradient trains, without those of the layers in it."""
     return list(layer._non_trainable_variables)
+
+
+def global_seed_state() -> Any:
+    """The variable from which `keras.random` draws where it is given no seed. None until it first has."""
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return generator and generator.state
+
+
+def set_global_seed(seed: int) -> None:
+    """Set that variable, or make it. One that exists is kept, since functions that were traced use it."""
+    if (state := global_seed_state()) is None:
+        global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, keras.random.SeedGenerator(seed))
+    else:
+        state.assign([seed, 0])
 
 
 def compiled_metrics(model: Any) -> list[Any]:

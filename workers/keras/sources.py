@@ -4,10 +4,13 @@ Data that comes in batches is given `reference` positions for each, so that leas
 mean the same as they do for arrays. The examples of a shorter batch are spread evenly over its positions.
 """
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import random
+import time
+from collections.abc import Callable, Collection, Generator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -16,11 +19,13 @@ from numpy.typing import NDArray
 from heteps.errors import HetepsError, Unsupported
 from heteps.protocol.messages.training import Batching
 from heteps.transport.threads import DaemonExecutor
+from heteps.workers import randomness
 from heteps.workers.keras import private
 from heteps.workers.keras.arguments import FitArguments
+from heteps.workers.keras.reader import Arrays as Arrays
+from heteps.workers.keras.reader import BatchReader, checksum
 from heteps.workers.leases import order
 
-Arrays = list[NDArray[Any]]  # the leaves of one batch
 View = Callable[[Any], NDArray[Any] | None]  # `Backend.view`
 
 KERAS_BATCH_SIZE = 32
@@ -34,24 +39,36 @@ class Source:
     cut: Batching = "given"
     nominal = True  # positions are not examples one for one
     unit: int | None = None  # positions of one file
-    files: int | None = None  # how many there are, if the data is leased by file
+    files: Sequence[str] | None = None  # their paths, if the data is leased by file
     taken = 0  # how many positions of the last `take` lay before the end of the data
     inexact = 0  # and how many of its examples stood in for others, or were missing
     sample: Arrays  # a batch to trace the step on
+    draws_from: Collection[str] = ()  # the libraries whose global streams decide its order at any moment
+    alone = False  # whether those are to go on as they would on one machine
     _nested: Any
     _view: View
 
+    def seed(self) -> int:
+        """What this worker proposes for the next pass through the data. The chief's counts."""
+        return random.getrandbits(32)
+
     def restart(self, seed: int) -> None:
-        """Start going through the data again."""
+        """Start a pass through the data, in the order that every worker has for this seed."""
         raise NotImplementedError
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
         """The batch at these positions, or None after the data's end. This worker's lease goes on to `until`."""
         raise NotImplementedError
 
-    def fingerprint(self) -> int | None:
-        """A number, taken before a restart, that differs between workers if their orders will."""
+    def order_checksum(self) -> int | None:
+        """A number, taken before a restart, that differs between workers if their orders do."""
         return None
+
+    def pause(self) -> None:
+        """Wait for what is being loaded ahead, at the end of this worker's part in an epoch."""
+
+    def close(self, position: int) -> None:
+        """Note that `fit` has ended, and that another epoch would have started at this position."""
 
     def on_epoch(self, hook: str) -> None:
         """Tell the user's object that an epoch begins or ends."""
@@ -82,22 +99,22 @@ class ArraySource(Source):
 
     def __init__(self, view: View, nested: Any, reference: Callable[[int], int], shuffle: bool) -> None:
         self._view, self._shuffle = view, shuffle
-        self._arrays = self._leaves(nested)
-        self.length = len(self._arrays[0])
+        self.arrays = self._leaves(nested)
+        self.length = len(self.arrays[0])
         if not self.length:
             raise HetepsError("The training data has no examples.")
         self.reference = reference(self.length)
-        self.sample = [array[: self.reference].copy() for array in self._arrays]
+        self.sample = [array[: self.reference].copy() for array in self.arrays]
 
     def restart(self, seed: int) -> None:
-        self._order = order(len(self._arrays[0]), seed, shuffle=self._shuffle)
+        self._order = order(len(self.arrays[0]), seed, shuffle=self._shuffle)
 
     def take(self, start: int, stop: int, until: int) -> Arrays:
         self.taken = stop - start
         return self.select(self._order[start:stop])
 
     def select(self, indices: NDArray[np.intp]) -> Arrays:
-        return [array[indices] for array in self._arrays]
+        return [array[indices] for array in self.arrays]
 
 
 class BatchedSource(Source):
@@ -111,14 +128,15 @@ class BatchedSource(Source):
                 raise HetepsError(f"Leave out `{name}`: with a {type(self._data).__name__} it is part of the data.")
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
-        size, parts = self.reference, []
+        size, parts, self.inexact = self.reference, [], 0
         for number in range(start // size, -(-stop // size)):
-            batch = self._batch(number, -(-until // size))
-            if batch is None:
+            if (found := self._batch(number, -(-until // size))) is None:
                 break
+            batch, exact = found
             edges = (max(start - number * size, 0), min(stop - number * size, size))
             first, last = (edge * len(batch[0]) // size for edge in edges)
             parts.append([leaf[first:last] for leaf in batch])
+            self.inexact += 0 if exact else last - first
             self.taken = min(stop, (number + 1) * size) - start
         if len(parts) < 2:
             return parts[0] if parts else None
@@ -130,7 +148,8 @@ class BatchedSource(Source):
                 "Remove the key from the cluster file: a faster worker takes more batches.",
             ) from None
 
-    def _batch(self, number: int, until: int) -> Arrays | None:
+    def _batch(self, number: int, until: int) -> tuple[Arrays, bool] | None:
+        """A batch, and whether it is that one and does not stand in for it."""
         raise NotImplementedError
 
     def _standard(self, batch: Any) -> Arrays:
@@ -142,9 +161,9 @@ class BatchedSource(Source):
         self.sample, self.reference = sample, len(sample[0])
 
 
-def batch_fingerprint(batch: Arrays | None) -> int:
+def batch_checksum(batch: Arrays) -> int:
     """A checksum of the batch's last array, which is mostly the labels: random augmentation leaves those alone."""
-    return zlib.crc32(repr(batch[-1].reshape(len(batch[-1]), -1)[:, :8].tolist()).encode()) if batch else 0
+    return checksum(batch[-1])
 
 
 class IndexedSource(BatchedSource):
@@ -161,17 +180,22 @@ class IndexedSource(BatchedSource):
         self.length = None if self._count is None else self._count * self.reference
         self._ahead = min(dataset.workers, dataset.max_queue_size) if dataset.workers > 1 else 0
         self._loading: dict[int, Future[Arrays]] = {}
+        self._unwanted: list[Future[Arrays]] = []  # of leases that were lost
         self._order: NDArray[np.intp] | None = None
 
-    def fingerprint(self) -> int | None:
+    def order_checksum(self) -> int | None:
         hooks = ("on_epoch_begin", "on_epoch_end")
-        if any(getattr(type(self._data), hook) is not getattr(keras.utils.PyDataset, hook) for hook in hooks):
-            return batch_fingerprint(self._load(0))  # it may have shuffled itself
-        return batch_fingerprint(self.sample)
+        if all(getattr(type(self._data), hook) is getattr(keras.utils.PyDataset, hook) for hook in hooks):
+            return None  # it does not shuffle itself
+        with randomness.seeded(0):
+            return batch_checksum(self._load(0))
 
     def restart(self, seed: int) -> None:
-        self._loading = {}
         self._order = None if self._count is None else order(self._count, seed, shuffle=self._shuffle)
+
+    def pause(self) -> None:
+        futures.wait([*self._loading.values(), *self._unwanted])
+        self._loading, self._unwanted = {}, []
 
     def on_epoch(self, hook: str) -> None:
         getattr(self._data, hook)()
@@ -181,10 +205,10 @@ class IndexedSource(BatchedSource):
     def _load(self, index: int) -> Arrays:
         return self._standard(self._data[index])
 
-    def _batch(self, number: int, until: int) -> Arrays:
+    def _batch(self, number: int, until: int) -> tuple[Arrays, bool]:
         loading = {}
         for wanted in range(number, min(until, number + 1 + self._ahead)):
-            if (future := self._loading.get(wanted)) is None:
+            if (future := self._loading.pop(wanted, None)) is None:
                 index = wanted if self._order is None else int(self._order[wanted])
                 if self._ahead:
                     future = DaemonExecutor().submit(self._load, index)
@@ -192,45 +216,71 @@ class IndexedSource(BatchedSource):
                     future = Future()
                     future.set_result(self._load(index))
             loading[wanted] = future
+        self._unwanted += [future for future in self._loading.values() if not future.done()]
         self._loading = loading
-        return loading[number].result()
+        return loading[number].result(), True
 
 
 class SequentialSource(BatchedSource):
-    """A generator or another iterable of batches. With no index, every worker reads it all and keeps its own."""
+    """The base class of data that has no index. Every worker reads all of it, and keeps its own batches."""
+
+    kept_bytes = 64 << 20  # of the latest batches, for a lease that another worker did not finish
+    opened_with = 0  # the seed of the open pass
+    first_seconds = 0.0  # that the first batch took
+    _reader: BatchReader
+
+    def peek(self, number: int) -> Arrays | None:
+        """A batch of the first pass, before that has started. None after its end."""
+        started, found = time.monotonic(), self._reader.batch(number)
+        self.first_seconds = self.first_seconds or time.monotonic() - started
+        return found[0] if found else None
+
+    def _batch(self, number: int, until: int) -> tuple[Arrays, bool] | None:
+        return self._reader.batch(number)
+
+
+_Generator = Generator[Any, None, None]
+# For a later `fit`: how many batches of each generator other workers may have read beyond this one, and its streams.
+_BEHIND: WeakKeyDictionary[_Generator, tuple[int, randomness.States]] = WeakKeyDictionary()
+
+
+class GeneratorSource(SequentialSource):
+    """A Python generator, which gives one pass. It draws from random streams of its own, which all workers share."""
+
+    kept_bytes = 256 << 20  # since it cannot be opened again
 
     def __init__(self, view: View, arguments: FitArguments) -> None:
         super().__init__(view, arguments)
-        self._open(self._data)
-        self._begin_with(self._batch(0, 0))
-        self._fresh = True  # the iterator that gave the sample also serves the first epoch
+        behind, self._streams = _BEHIND.pop(self._data, (0, randomness.states(randomness.SCRIPTS)))
+        with randomness.continued(self._streams):
+            before = randomness.checksums(self._streams)
+            for _ in range(behind):
+                next(self._data, None)
+            self._reader = BatchReader(map(self._copied, self._data), None, self.kept_bytes)
+            self._begin_with(super().peek(0))
+            drawn = {name for name, _ in randomness.checksums(self._streams).items() - before.items()}
+        randomness.branch("after a generator", drawn)  # or the next one would draw the same batches
+        self._started = False
 
-    def fingerprint(self) -> int | None:
-        self._rewind()
-        return batch_fingerprint(self._batch(0, 0))
+    def seed(self) -> int:
+        return 0
 
     def restart(self, seed: int) -> None:
-        self._rewind()
-        self._fresh = False
+        if self._started:  # it has run out, even if this worker has not read that far
+            self._reader.close()
+        self._started = True
 
-    def _rewind(self) -> None:
-        if not self._fresh:
-            self._open(self._batches)
-            self._fresh = True
+    def peek(self, number: int) -> Arrays | None:
+        with randomness.continued(self._streams):
+            return super().peek(number)
 
-    def _open(self, batches: Iterable[Any]) -> None:
-        self._batches = batches
-        self._iterator: Iterator[Any] = iter(batches)
-        self._number = -1
-        self._current: Arrays | None = None
+    def take(self, start: int, stop: int, until: int) -> Arrays | None:
+        with randomness.continued(self._streams):
+            return super().take(start, stop, until)
 
-    def _batch(self, number: int, until: int) -> Arrays | None:
-        if number < self._number:  # a lease that another worker did not finish
-            self._open(self._batches)
-        while self._number < number:
-            batch = next(self._iterator, None)
-            if batch is None:
-                return None
-            self._number += 1
-            self._current = self._standard(batch) if self._number == number else None
-        return self._current
+    def close(self, position: int) -> None:
+        _BEHIND[self._data] = max(position // self.reference - self._reader.furthest, 0), self._streams
+
+    def _copied(self, batch: Any) -> Arrays:
+        """A generator may fill the same arrays for every batch."""
+        return [array.copy() for array in self._standard(batch)]

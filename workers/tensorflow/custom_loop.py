@@ -7,6 +7,7 @@ between any two steps, so they always hold true weights, never the weights that 
 
 import gc
 import logging
+import random
 import threading
 import weakref
 from collections import Counter
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -21,13 +23,16 @@ from numpy.typing import NDArray
 from heteps.errors import NotFinite, Unsupported
 from heteps.optimizers.plain import AddDelta
 from heteps.protocol.messages.training import BarrierSignature, Broadcast, Mode, ModelSignature, Payload
+from heteps.workers import randomness, streams
 from heteps.workers.connection import Connection
 from heteps.workers.evaluator import Evaluator, refuse_loop
 from heteps.workers.exchange import Update
 from heteps.workers.keras import variables
 from heteps.workers.keras.backend import Backend
+from heteps.workers.keras.fingerprint import check, sampling
+from heteps.workers.keras.fingerprint.comparison import Fingerprint
 from heteps.workers.keras.model_state import ModelState
-from heteps.workers.keras.private import raw_iterations, trained_by
+from heteps.workers.keras.private import global_seed_state, raw_iterations, set_global_seed, trained_by
 from heteps.workers.tensorflow import private
 
 MetricState = dict[str, NDArray[np.float64]]
@@ -84,6 +89,14 @@ def is_shared(variable: Any) -> bool:
     return bool(state and variable.dtype == tf.float32 and "dynamic_scale" not in variable.name)
 
 
+def _fingerprint(backend: Backend) -> Fingerprint:
+    """That of all layers in this process. One that looks words up has no variable, by which the scope could know it."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if keras.Layer in kind.__mro__}
+    tables = sampling.of_layers(backend, [each for each in objects if type(each) in kinds and "name" in vars(each)])
+    return Fingerprint(sorted(tables, key=lambda table: (table.holds, len(table.layer), table.layer)))
+
+
 class _ParameterGroup(NamedTuple):
     """An optimizer and the weights that it trains."""
 
@@ -108,9 +121,26 @@ class CustomLoop:
         self._positions: list[list[int]] = []  # of each declared group's variables
         self._pushed = False  # since the last barrier
         self._updates = 0
+        self._streams: randomness.States | None = None  # of the steps' operations, even if the script has a seed
+        if (position := connection.session.position).world_size > 1:
+            with randomness.branched(position.rank, ["tensorflow"]):
+                self._streams = randomness.states(["tensorflow"])
 
     def step(self, function: Callable[[], Any]) -> Any:
-        """Run what was given to `strategy.run`."""
+        """Run what was given to `strategy.run`. From the first step on, this worker has random streams of its own."""
+        self._diverge()
+        if self._streams is None:
+            return self._step(function)
+        with randomness.continued(self._streams):
+            return self._step(function)
+
+    def _diverge(self, *, again: bool = False) -> None:
+        """Set apart the streams that the script has not seeded, and `keras.random`, which draws from one of them."""
+        if streams.diverge(self._worker, again=again) and global_seed_state() is not None:
+            with tf.init_scope():
+                set_global_seed(random.getrandbits(30))
+
+    def _step(self, function: Callable[[], Any]) -> Any:
         if tf.executing_eagerly() or private.in_xla():
             self._begin_step()
             return function()
@@ -219,9 +249,14 @@ class CustomLoop:
         # heteps does not size these batches, so each push is one reference batch, whatever its examples.
         signature = ModelSignature([], 1, self._mode, "whole", custom_loop=True)
         optimizers = [group.optimizer for group in self._declared]
-        self._state = ModelState(self._backend, self._connection, shared, optimizers, signature)
+        tables = check.DataCheck(self._connection, _fingerprint(self._backend) if check.is_on() else None)
+        self._state = ModelState(self._backend, self._connection, shared, optimizers, signature, tables.encoded)
+        tables.compare(self._state.chiefs_sample)
+        late = streams.late_start(self._worker)
         self._run(self._worker.barrier())  # nobody pushes before all have pulled
-        variables.vary_seeds(created, self._connection.session.position.rank)
+        variables.vary_seeds(created, self._connection.session.position.rank + late)
+        if late and self.steps:
+            self._diverge(again=True)
         return self._state.differed
 
     def _gather(self) -> None:

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from heteps.errors import HetepsError, Unsupported
 from heteps.protocol.messages.training import Payload
+from heteps.workers import streams
 from heteps.workers.connection import Connection
 from heteps.workers.evaluator import Evaluator
 from heteps.workers.keras.input_pipeline import warn_of_orders
-from heteps.workers.keras.sources import batch_fingerprint
+from heteps.workers.keras.sources import batch_checksum
 from heteps.workers.tensorflow.custom_loop import CustomLoop
+from heteps.workers.tensorflow.shuffles import Shuffles
 
 
 def undistributed(data: Any) -> Any:
@@ -46,6 +48,12 @@ class DistributedDatasets:
                 self._warned = True
                 warn_of_orders(self.connection)
 
+    def of_function(self, make: Callable[[], Any]) -> Any:
+        """Wrap the dataset that a function makes for this worker. A shuffle in it with no seed is this worker's own."""
+        with streams.own(self.connection.worker):
+            dataset = make()
+        return self.distribute(dataset, shared=False)
+
     def distribute(self, dataset: Any, *, shared: bool) -> Any:
         """Wrap a dataset. If it is `shared`, each of its batches goes to the one worker that comes for it first."""
         self.loop.check_mode()
@@ -54,7 +62,7 @@ class DistributedDatasets:
         if isinstance(self.connection, Evaluator):  # it shares no batches with the workers
             return dataset
         self._count += 1
-        iteration = _DatasetEpoch(self, self._count, shared)
+        iteration = _DatasetEpoch(self, self._count, Shuffles(dataset) if shared else None)
         unconverted = tf.autograph.experimental.do_not_convert
 
         def event(action: Callable[[], bool]) -> Any:
@@ -65,7 +73,8 @@ class DistributedDatasets:
         batches = dataset.filter(unconverted(lambda *batch: _ask(iteration.keep, _last_array(batch))))
         options = tf.data.Options()
         options.experimental_optimization.inject_prefetch = False  # a batch is drawn only when it is wanted
-        result = event(iteration.begin).concatenate(batches).concatenate(event(iteration.end)).with_options(options)
+        after_begin = tf.data.Dataset.range(1).flat_map(unconverted(lambda _: batches))  # which sets its order
+        result = event(iteration.begin).concatenate(after_begin).concatenate(event(iteration.end)).with_options(options)
         result.heteps_source = dataset if shared else None
         return result
 
@@ -73,11 +82,12 @@ class DistributedDatasets:
 class _DatasetEpoch:
     """The latest iteration over one distributed dataset. Its methods are the predicates of the dataset's filters."""
 
-    def __init__(self, datasets: DistributedDatasets, number: int, shared: bool) -> None:
+    def __init__(self, datasets: DistributedDatasets, number: int, shuffles: Shuffles | None) -> None:
+        """Only a dataset that the workers share has `shuffles`. Each iteration then has the chief's order."""
         self.number = number
         self.order: int | None = None
         self.metrics: dict[str, Any] = {}  # as they stood at the start
-        self._datasets, self._loop, self._shared = datasets, datasets.loop, shared
+        self._datasets, self._loop, self._shared = datasets, datasets.loop, shuffles
         self._zipped = False
         self._steps_before = self._stream = self._sequence = self._mine = self._at = 0
 
@@ -87,7 +97,10 @@ class _DatasetEpoch:
             if (other := datasets.open) and other is not self:
                 other._zipped = other._steps_before == self._loop.steps
             datasets.close_epoch()
-            self._loop.barrier(f"the start of distributed dataset {self.number}")
+            own = self._shared.next_order() if self._shared else 0
+            chiefs = self._loop.barrier(f"the start of distributed dataset {self.number}", Payload(seed=own)).chief.seed
+            if self._shared:
+                self._shared.set(chiefs if Shuffles.is_order(chiefs) else own)
             datasets.open, self.metrics, self._zipped = self, self._loop.scope.metric_state(), False
             self._stream, self._steps_before = datasets.connection.worker.collectives, self._loop.steps
             self._sequence, self._mine, self._at = 0, -1, -1
@@ -100,7 +113,7 @@ class _DatasetEpoch:
                 raise Unsupported("reading two distributed datasets side by side", "Zip them, then distribute that.")
             self._at += 1
             if self._shared and self._at == 0 and last:
-                self.order = batch_fingerprint([np.atleast_1d(last[0])])
+                self.order = batch_checksum([np.atleast_1d(last[0])])
             if self._shared and self._at > self._mine:
                 self._mine = connection.run(connection.worker.draw(self._stream, self._sequence))
                 self._sequence += 1

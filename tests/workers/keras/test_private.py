@@ -31,6 +31,14 @@ OWNERS = {
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
     "slicing": (lambda: private.array_slicing, "convert_to_sliceable train_validation_split"),
     "dependencies": (lambda: tensorflow_private.auto_control_deps_utils, "get_read_only_resource_input_indices_graph"),
+    "shuffle": (
+        lambda: tf.data.Dataset.range(1).shuffle(1),
+        "_reshuffle_each_iteration _buffer_size _inputs _functions",
+    ),
+    "random": (tf.data.Dataset.random, "_rerandomize"),
+    "cache": (lambda: tf.data.Dataset.range(1).cache(), "_filename"),
+    "iterator": (lambda: iter(tf.data.Dataset.range(1)), "_iterator_resource"),
+    "seeds": (lambda: private.seed_generator, "GLOBAL_SEED_GENERATOR"),
     "StrategyExtended": (lambda: tf.distribute.StrategyExtended, "_update _create_variable _reduce_to"),
 }
 
