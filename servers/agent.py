@@ -15,7 +15,6 @@ from heteps.protocol.messages.commands import CommandResult
 from heteps.protocol.messages.members import Join, Joined, Leave, MemberInfo, Statistics
 from heteps.servers.checkpoints.writer import CheckpointWriter
 from heteps.servers.fetching import fetch_rows, fill
-from heteps.servers.meter import LoadMeter
 from heteps.servers.shard.shard import Shard
 from heteps.servers.shard_set import ShardSet
 from heteps.servers.stores.base import CPU, Device
@@ -41,7 +40,7 @@ class ServerAgent:
         self._client, self.info, self._checkpoints, self._advertise = client, info, checkpoints, advertise
         self._device = device
         self.shards = ShardSet(client)
-        self.meter = LoadMeter(client.now)
+        self.meter = self.shards.meter
         self.busy = False  # with a long command
         self._confirmed = Event()
 
@@ -64,13 +63,16 @@ class ServerAgent:
         with suppress(HetepsError):
             yield from self._client.ask(Leave(self._statistics()), FAREWELL_SECONDS)
 
-    def replicate(self) -> Coroutine[None]:
-        """Keep the backups of this server's shards up to date."""
+    def replicate(self, appended: Event) -> Coroutine[None]:
+        """One of the lanes that keep the backups of this server's shards up to date."""
         while True:
-            while waiting := [log for log in self.shards.logs.values() if log.entries]:
-                for log in waiting:
-                    yield from log.forward() if log.entries else ()
-            yield WaitFor(self.shards.appended, _IDLE_SECONDS)
+            for log in self.shards.logs.values():
+                if entry := log.next_entry():
+                    yield from log.forward(entry)
+                    self.shards.release()
+                    break
+            else:
+                yield WaitFor(appended, _IDLE_SECONDS)
 
     def _join(self) -> Coroutine[None]:
         """A server that was given no device takes the one of its group, which only the coordinator knows."""
@@ -92,11 +94,14 @@ class ServerAgent:
     def _poll_commands(self) -> Coroutine[None]:
         """Each poll carries the last command's result, once that is final."""
         last, result, final = (0, 0), CommandResult(), list[bool]()
-        wait = Wait(self._client)
+        wait, heard = Wait(self._client), self._client.awake()
         while True:
+            self.shards.release()  # a backup may have been silent for too long by now
             poll = commands.PollCommand(self._statistics(), (last, result) if final else None)
             issued = yield from self._client.attempt(poll)
             if issued is None:
+                if self._client.awake() - heard > self._client.deadlines.control:
+                    self.shards.refuse_held()
                 wait.go_on(self._client.sought, error=LinkError)
                 yield RETRY_SECONDS
                 continue
@@ -108,7 +113,7 @@ class ServerAgent:
                     result = yield from self._execute(issued.command, final)
                 if not (final and issued.id == last):
                     yield WaitFor(self._confirmed, PARK_SECONDS)
-            wait = Wait(self._client)
+            wait, heard = Wait(self._client), self._client.awake()
 
     def _execute(self, command: commands.Command, final: list[bool]) -> Coroutine[CommandResult]:
         """The result is final once `final` is not empty. That of `SettleEpoch` must wait for the backups."""

@@ -63,7 +63,7 @@ _TABLE = (
     _shard(shards.LookUpRows, Shard.look_up_rows),
     _shard(shards.AssignRows, Shard.assign_rows),
     _shard(shards.ScanRows, Shard.scan_rows),
-    _shard_set(shards.Replicate, ShardSet.replicate),
+    Handler(shards.Replicate, "agent", lambda node, request, respond: node.agent.shards.replicate(request, respond)),
     _shard_set(shards.Fetch, ShardSet.fetch),
     _checkpoints(shards.FetchCheckpoint, CheckpointWriter.fetch),
     _checkpoints(members.FetchRetained, CheckpointWriter.fetch_retained),
@@ -100,5 +100,13 @@ def handle(node: Node, request: Request[Any], respond: Respond[Any]) -> None:
     """Answer a request, under the lock of its handler's component. Any exception that gets out of here is a bug."""
     try:
         HANDLERS[type(request.message)].call(node, request, respond)
+    except HetepsError as error:
+        respond(Failure.of(error))
+
+
+def admit(node: Node, request: Request[Any], respond: Respond[Any]) -> None:
+    """Answer the header of a large push, under the agent's lock, once its buffers may follow."""
+    try:
+        node.agent.shards.admit(request, respond)
     except HetepsError as error:
         respond(Failure.of(error))

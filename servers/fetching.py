@@ -63,9 +63,9 @@ def _ask(
     message = FetchCheckpoint(what, source.checkpoint) if source.checkpoint else Fetch(what, source.snapshot)
     request, timeout = Request(message, client.context(source.plan, source.shard), into=into), client.deadlines.bulk
     for _ in range(_TRIES):
-        began = client.now()
+        began = client.awake()
         (answer,) = yield from send([(client.dialable(source.address), request)], timeout, bulk=True)
-        if not retryable(answer) or client.now() - began >= timeout:
+        if not retryable(answer) or client.awake() - began >= timeout:
             break
         yield _RETRY_SECONDS
     return accepted(answer)

@@ -1,6 +1,7 @@
-"""A server's traffic and load. Whoever runs the server says when it has a request in hand."""
+"""A server's traffic and load. Whoever runs the server says what is arriving, and what it has in hand."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from heteps.protocol.effects import Now
@@ -18,6 +19,8 @@ class LoadMeter:
         # The first request of a kind may compile a kernel. Workers leave that time out, and so must the load.
         self._kinds: set[type] = set()
         self._firsts: set[int] = set()
+        self.arrived: Callable[[], float] = lambda: 0.0  # the bytes received so far, with those of unfinished requests
+        self.uploads: Callable[[], list[Request[Any]]] = list  # the headers of the large pushes that are arriving
 
     def begin(self, request: Request[Any]) -> None:
         """A request has fully arrived, and now waits its turn or is applied."""

@@ -39,9 +39,11 @@ class Node:
         self.agent = ServerAgent(client, info, self.checkpoints, advertise, device)
         self.election = Election(client, self.checkpoints, self.agent)
 
-    def background(self) -> dict[Component, Coroutine[None]]:
+    def background(self) -> list[tuple[Component, Coroutine[None]]]:
         """The coroutines that never end. The server is done when `agent.run` and then `farewell` are."""
-        return {"election": self.election.run(), "agent": self.agent.replicate(), "checkpoints": self.checkpoints.run()}
+        lanes: list[tuple[Component, Coroutine[None]]]
+        lanes = [("agent", self.agent.replicate(appended)) for appended in self.agent.shards.appended]
+        return [("election", self.election.run()), *lanes, ("checkpoints", self.checkpoints.run())]
 
     def farewell(self) -> Coroutine[None]:
         """The leader stays until the members have heard of the job's end."""

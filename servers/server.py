@@ -5,8 +5,8 @@ import os
 import queue
 import secrets
 import threading
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self, get_args
 
@@ -19,7 +19,7 @@ from heteps.coordinator import record
 from heteps.errors import HetepsError, JobFailed, Moved, ServerBug
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.memory import TRANSFER_BYTES
-from heteps.protocol.messages.base import Answer, Failure, Request
+from heteps.protocol.messages.base import Answer, Failure, Request, Respond
 from heteps.protocol.messages.members import Fail, MemberInfo
 from heteps.protocol.status import Status
 from heteps.servers import dispatch
@@ -28,8 +28,11 @@ from heteps.servers.stores.cuda import open_device
 from heteps.transport.admin_client import client_for
 from heteps.transport.listener import Listener
 from heteps.transport.runner import Closed, Handler, Runner
+from heteps.transport.server_connection import Gate
 from heteps.transport.sockets import ends_of_route
 from heteps.transport.threads import spawn
+
+Dispatch = Callable[[Node, Request[Any], Respond[Any]], None]
 
 _STOP_SECONDS = 3.0
 _log = logging.getLogger("heteps")
@@ -69,13 +72,20 @@ class Server:
         self._stopped = False
         self._error: HetepsError | None = None
         self._ready, self._done = threading.Event(), threading.Event()
-        self._listener = Listener(listen, self._handle, self._message_limit)
+        deadlines = job.deadlines if isinstance(job, JobConfig) else None
+        self._listener = Listener(listen, self._handle, self._message_limit, _Gate(self), deadlines)
         self.address = self._listener.address
         self._local: dict[str, Handler] = {str(self.address): self._handle}  # it reaches itself with no link
         client = client_for(who, [self.address] if isinstance(job, JobConfig) else job, timeout)
         info = MemberInfo("server", None, secrets.token_hex(8), os.getpid(), machine.name(), address=str(self.address))
         info = structs.replace(info, machine_memory=machine.memory(), **asdict(options))
         self._node = Node(client, info, self._advertise, folder, device=device)
+        meter, listener = self._node.agent.meter, self._listener
+        meter.arrived, meter.uploads, self._node.election.callers = (
+            lambda: listener.arrived,
+            listener.uploads,
+            listener.callers,
+        )
         try:
             if isinstance(job, JobConfig):
                 self._node.election.bootstrap(job)
@@ -85,7 +95,7 @@ class Server:
             self.stop()
             raise
         self._ready.set()
-        for component, coroutine in self._node.background().items():
+        for component, coroutine in self._node.background():
             spawn(self._guard, component, coroutine)
         spawn(self._serve)
 
@@ -133,21 +143,24 @@ class Server:
             runner.close()
         with self._locks["election"]:
             self._node.election.step_down()
+        with self._locks["agent"]:
+            self._node.agent.shards.close()
         self._listener.close()
         self._node.checkpoints.close()
 
     def _message_limit(self) -> int:
         return self._node.agent.shards.message_limit() if self._ready.is_set() else TRANSFER_BYTES
 
-    def _handle(self, request: Request[Any]) -> Answer[object]:
+    def _handle(self, request: Request[Any], handle: Dispatch = dispatch.handle) -> Answer[object]:
         if not self._ready.is_set():
             return Failure.of(Moved("The server is starting."))
         answers: queue.SimpleQueue[Answer[object]] = queue.SimpleQueue()
         node, kind = self._node, type(request.message)
+        component = dispatch.HANDLERS[kind].component
         node.agent.meter.begin(request)
         try:
-            with self._locks[dispatch.HANDLERS[kind].component]:
-                dispatch.handle(node, request, answers.put)
+            with self._locks[component]:
+                handle(node, request, answers.put)
         except Exception as error:
             _log.exception(
                 "heteps: %s has failed at a %s from %s.", node.client.who, kind.__name__, request.context.name
@@ -156,9 +169,14 @@ class Server:
             return Failure.of(ServerBug(f"{what}. That is a bug in heteps. Please report it, with the server's log."))
         finally:
             node.agent.meter.end(request)
+        if not answers.empty():
+            return answers.get()
+        deadlines = node.client.deadlines
         try:
-            return answers.get(timeout=node.client.deadlines.silence)
+            return answers.get(timeout=deadlines.timeout if component == "agent" else deadlines.lost)
         except queue.Empty:
+            with self._locks["agent"] if component == "agent" else nullcontext():
+                node.agent.shards.withdraw(answers.put)
             return Failure.of(Moved("The server is waiting for another one."))
 
     def _advertise(self, coordinator: str) -> str:
@@ -203,3 +221,19 @@ class Server:
         self._guard("agent", self._node.agent.run())
         self._guard("election", self._node.farewell())
         self._done.set()
+
+
+class _Gate(Gate):
+    """A server's rule for large pushes. It takes the shards' lock only for one that must wait, or is refused."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def is_open(self, header: Request[Any]) -> bool:
+        with suppress(HetepsError):
+            return self._server._ready.is_set() and self._server._node.agent.shards.passes(header)
+        return False
+
+    def wait(self, header: Request[Any]) -> Failure | None:
+        answer = None if self.is_open(header) else self._server._handle(header, dispatch.admit)
+        return answer if isinstance(answer, Failure) else None

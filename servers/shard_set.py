@@ -1,18 +1,22 @@
 """The shards of one server, and the rules for who may read and write them at the moment."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from heteps.errors import Fenced, Full, HetepsError, Moved, NotFinite, ProtocolError
+from heteps.protocol.codec import ADMITTED_BYTES
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Event
 from heteps.protocol.memory import TRANSFER_BYTES
-from heteps.protocol.messages.base import ACK, Ack, Context, Request, Respond
+from heteps.protocol.messages.base import ACK, Ack, Context, Failure, Request, Respond
 from heteps.protocol.messages.commands import EpochReport, Fence, Marks, OpenPlan, PausedShard, SettleEpoch
 from heteps.protocol.messages.members import Statistics
-from heteps.protocol.messages.shards import Fetch, Push, Replicate, RowCursor, Scanned
-from heteps.servers.shard.replication import Backup, ReplicationLog
+from heteps.protocol.messages.shards import Assign, AssignRows, Fetch, Push, Replicate, RowCursor, Scanned
+from heteps.servers.meter import LoadMeter
+from heteps.servers.shard.replication import LANES, Backup, ReplicationLog
 from heteps.servers.shard.shard import Shard
 from heteps.servers.stores.base import Store
 from heteps.tables.chunks import read_chunk
@@ -23,12 +27,14 @@ T = TypeVar("T")
 class ShardSet:
     """The primaries and backups that one server holds under the current plan.
 
-    New shards are staged beside the old ones, and take their place when a plan opens that has them.
+    New shards are staged beside the old ones, and take their place when a plan opens that has them. A request
+    that may not be served yet is held, and not refused, so that its sender need not upload it again.
     """
 
     def __init__(self, client: CoordinatorClient) -> None:
-        self._client = client
-        self.appended = Event()  # set when a log has a new entry
+        self._client, self.meter = client, LoadMeter(client.now)
+        self.appended = [Event() for _ in range(LANES)]  # each is set when a log has an entry to send
+        self._held: dict[Respond[Any], tuple[Request[Any], Callable[[], None]]] = {}  # each with its next attempt
         self.logs: dict[int, ReplicationLog] = {}  # of the primaries that have backups
         self._not_finite, self._culprit = 0, ""
         self.clear()
@@ -43,6 +49,7 @@ class ShardSet:
         self._allowed: Marks | None = None  # while pushes are paused, the marks up to which they still pass
         self._snapshot: tuple[int | None, dict[int, list[Store]]] = None, {}
         self._fence(Fence())
+        self.release()
 
     def message_limit(self) -> int:
         """The most bytes that a request and its reply can rightly have."""
@@ -51,34 +58,85 @@ class ShardSet:
     def primaries(self) -> dict[int, Shard]:
         return {index: self._shards[index] for index in self._marks}
 
-    def serve(self, handler: Callable[[Shard, Request[Any]], T], request: Request[Any], respond: Respond[T]) -> None:
-        """Give a worker's request to its shard, and answer once any backup has it too."""
-        sender, push = request.context, request.message
-        marks = self._addressed(self._marks, sender)
+    def passes(self, request: Request[Any]) -> bool:
+        """Whether a worker's request may be served now. It raises a refusal, and needs neither buffers nor a lock."""
+        sender, push, allowed = request.context, request.message, self._allowed
+        self._addressed(self._marks, sender)
         if sender.incarnation <= self._fenced_up_to and sender.incarnation not in self._unfenced:
             raise Fenced(f"{sender.name} has been lost or replaced, so its request is refused.")
-        if (log := self.logs.get(sender.shard)) and log.stuck_since is not None:
+        if (log := self.logs.get(sender.shard)) and log.broken:
             raise Moved("The shard's copy does not answer.")
-        key, mark = _mark(push, sender) if isinstance(push, Push) else ("", (0, 0))
-        if key and self._allowed is not None and not (key in self._allowed and mark <= self._allowed[key]):
-            raise Moved("Pushes are held for a moment.")
+        if log and log.stuck_since is not None:
+            return False
+        if not isinstance(push, Push):
+            return True
+        key, mark = _mark(push, sender)
+        return not (log and log.full) and (allowed is None or (key in allowed and mark <= allowed[key]))
+
+    def admit(self, request: Request[Push], respond: Respond[Ack]) -> None:
+        """Answer the header of a large push once its buffers may be sent."""
+        if self.passes(request):
+            respond(ACK)
+        else:
+            self._held[respond] = request, partial(self.admit, request, respond)
+
+    def release(self) -> None:
+        """Try the held requests again, in the order of their arrival."""
+        held, self._held = self._held, {}
+        for respond, (_, attempt) in held.items():
+            try:
+                attempt()
+            except HetepsError as error:
+                respond(Failure.of(error))
+
+    def withdraw(self, respond: Respond[Any]) -> None:
+        """Forget a held request, whose buffers are about to be reused."""
+        self._held.pop(respond, None)
+
+    def refuse_held(self) -> None:
+        """Send the held requests back, since this server has lost the coordinator, and the plan may have changed."""
+        held, self._held = self._held, {}
+        for respond in held:
+            respond(Failure.of(Moved("The server has lost its coordinator.")))
+
+    def close(self) -> None:
+        """Answer all that waits, since the server stops."""
+        self._close_logs()
+        self.refuse_held()
+
+    def serve(self, handler: Callable[[Shard, Request[Any]], T], request: Request[Any], respond: Respond[T]) -> None:
+        """Give a worker's request to its shard, and answer once any backup has it too."""
+        if not self.passes(request):
+            self._held[respond] = request, partial(self.serve, handler, request, respond)
+            return
+        sender, push = request.context, request.message
+        shard, marks, log = self._shards[sender.shard], self._marks[sender.shard], self.logs.get(sender.shard)
+        pushes = shard.pushes
         try:
-            reply = handler(self._shards[sender.shard], request)
+            reply = handler(shard, request)
         except NotFinite:
             self._not_finite, self._culprit = self._not_finite + 1, sender.name
             raise
         except Full as error:
             advice = "Add a server or raise `memory`, or give the tables max_rows or max_age."
             raise Full(f"{self._client.who} is full, and can take no more rows. {error} {advice}") from None
-        if key:
+        if isinstance(push, Push):
+            key, mark = _mark(push, sender)
             marks[key] = max(mark, marks.get(key, mark))
         if log:
-            log.append(request, respond, reply)
+            writes = isinstance(push, Assign | AssignRows) or shard.pushes != pushes  # a resent push does not
+            log.append(request if writes else None, respond, reply)
         else:
             respond(reply)
 
-    def replicate(self, request: Request[Replicate]) -> Ack:
-        return self._addressed(self._backups, request.context).apply(request)
+    def replicate(self, request: Request[Replicate], respond: Respond[Ack]) -> None:
+        """Give an entry to its backup. One that has overtaken those before it is held until they have come."""
+        backup = self._addressed(self._backups, request.context)
+        if backup.is_early(request.message):
+            self._held[respond] = request, partial(self.replicate, request, respond)
+        else:
+            respond(backup.apply(request))
+            self.release()
 
     def fetch(self, request: Request[Fetch]) -> Scanned:
         what, snapshot, sender = request.message.what, request.message.snapshot, request.context
@@ -122,11 +180,13 @@ class ShardSet:
             for index, backup, _ in plan.primaries:
                 if backup:
                     context = Context(self._client.job, plan=self._plan, shard=index)
-                    self.logs[index] = ReplicationLog(self._client, backup, context, self.appended.set)
+                    self.logs[index] = ReplicationLog(self._client, backup, context, self._log_changed)
+        self.release()
 
     def settle(self, command: SettleEpoch, confirmed: Callable[[], object]) -> list[EpochReport]:
         """The reports hold only once `confirmed` is called: until then a backup may lack what is in them."""
         self._fence(command.fence)
+        self.release()
         reports, waiting = [shard.settle(command.epoch) for shard in self.primaries().values()], [None, *self.logs]
 
         def confirm(answer: object) -> None:
@@ -141,8 +201,16 @@ class ShardSet:
 
     def pause(self, allowed: Marks) -> list[PausedShard]:
         self._allowed = allowed
+        self.release()
+        uploads: defaultdict[int, Marks] = defaultdict(dict)
+        arrived = (request for request, _ in self._held.values() if request.sizes()[0] > ADMITTED_BYTES)
+        for push, sender, *_ in (*self.meter.uploads(), *arrived):
+            if isinstance(push, Push) and sender.plan == self._plan:
+                key, mark = _mark(push, sender)
+                uploads[sender.shard][key] = mark
         return [
-            PausedShard(n, each.state(), dict(self._marks[n]), each.in_round) for n, each in self.primaries().items()
+            PausedShard(n, each.state(), dict(self._marks[n]), each.in_round, uploads[n], self.meter.arrived())
+            for n, each in self.primaries().items()
         ]
 
     def resume(self, snapshot: int | None) -> None:
@@ -153,9 +221,10 @@ class ShardSet:
                 self._snapshot[1][index] = [store.snapshot() for store in shard.stores]
                 shard.tables.snapshot()
         self._allowed = None
+        self.release()
 
     def statistics(self, meter: dict[str, float]) -> Statistics:
-        primaries, long_ago = self.primaries().values(), self._client.now() - self._client.deadlines.silence
+        primaries, long_ago = self.primaries().values(), self._client.awake() - self._client.deadlines.lost
         stuck = {index: log.stuck_since for index, log in self.logs.items() if log.stuck_since is not None}
         return Statistics(
             pushes=max((shard.pushes for shard in primaries), default=0),
@@ -185,6 +254,10 @@ class ShardSet:
 
     def _fence(self, fence: Fence) -> None:
         self._fenced_up_to, self._unfenced = fence.up_to, frozenset(fence.live)
+
+    def _log_changed(self) -> None:
+        for event in self.appended:
+            event.set()
 
     def _close_logs(self) -> None:
         logs, self.logs = self.logs, {}

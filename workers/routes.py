@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.2
-_MARGIN = 4  # times the duration of a slow exchange, before a link counts as failed
+_MARGIN = 4  # an exchange that is so many times shorter than a doubled timeout shortens that again
 
 
 class InFlight(NamedTuple, Generic[T]):
@@ -49,7 +49,7 @@ class Routes:
         self.replaced = False  # whether the job has gone on to a later model
         self.retained: list[int] = []  # the earlier models whose weights the job keeps
         self._addresses: list[str] = []
-        self._slowest = 0.0
+        self._doubled = 0.0  # the timeout after one has run out: gRPC shows no progress within a chunk
 
     def follow(self, model: int) -> Coroutine[None]:
         """Route to the model that was declared in this collective."""
@@ -82,8 +82,8 @@ class Routes:
     def start(self, requests: Mapping[int, Request[Message[T]]], timeout: float = 0.0) -> Coroutine[InFlight[T]]:
         """Send a request to each of some shards."""
         deadlines, meter = self._client.deadlines, self._session.meter
-        timeout = min(timeout or max(deadlines.bulk, _MARGIN * self._slowest), deadlines.timeout)
-        phase, started = meter.enter(EXCHANGE), self._client.now()
+        timeout = min(timeout or max(deadlines.bulk, self._doubled), deadlines.timeout)
+        phase, started = meter.enter(EXCHANGE), self._client.awake()
         handle = yield Start([(self._addresses[shard], request) for shard, request in requests.items()], timeout, True)
         meter.enter(phase)
         return InFlight(requests, self.plan, started, timeout, handle)
@@ -96,33 +96,33 @@ class Routes:
         try:
             while True:
                 answers = yield Await(sent.handle)
-                took, link_failed = client.now() - sent.started, {}
-                timed_out = took > 0.99 * sent.timeout
-                if not timed_out:  # even a refusal shows how long a server takes
-                    self._slowest = max(took, 0.9 * self._slowest)
+                took, link_failed = client.awake() - sent.started, {}
                 for shard, answer in zip(sent.requests, answers, strict=True):
                     if retryable(answer):
                         link_failed[shard] = answer.is_a(LinkError)
                     else:
                         replies[shard] = accepted(answer)
                 if not link_failed:
-                    self._slowest = max(took, self._slowest)
+                    self._doubled *= 0.9 if _MARGIN * took < self._doubled else 1
                     session.statistics.activity += 1
                     return replies
                 self._check_plan(sent)
                 shard = max(link_failed, key=link_failed.__getitem__)
-                server, wait = self.shards[shard].server, wait or Wait(client, since=sent.started)
-                client.unreachable = server if link_failed[shard] else None
+                server, wait = self.shards[shard].server, wait or Wait(client)
                 awaited = f"{server} ({self._addresses[shard]}) to answer"
+                timed_out = link_failed[shard] and took > 0.99 * sent.timeout
+                timeout = sent.timeout * (1 + timed_out)
+                # An attempt that outlasts its timeout is getting through.
+                client.unreachable = (server, client.now() + timeout + 1) if link_failed[shard] else None
                 if not timed_out:
                     yield pause
                     pause = min(2 * pause, _LONGEST_PAUSE)
                 progress = yield from self.refresh()
                 self._check_plan(sent)
-                if timed_out and (yield from self._answers(shard)):  # its shard only has a long queue
-                    client.unreachable = None
+                if timed_out and (yield from self._answers(shard)):  # only this exchange is slow
+                    client.unreachable, self._doubled = None, timeout
                 wait.go_on(awaited, None if link_failed[shard] else progress, LinkError)
-                sent = yield from self.start({n: sent.requests[n] for n in link_failed}, sent.timeout * (1 + timed_out))
+                sent = yield from self.start({n: sent.requests[n] for n in link_failed}, timeout)
         finally:
             client.unreachable = None
             session.meter.enter(phase)

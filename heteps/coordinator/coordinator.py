@@ -1,6 +1,6 @@
 """The coordinator as a state machine: a request and the time go in, and answers come out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -53,7 +53,7 @@ class Coordinator:
         self._leasing: dict[int, list[Respond[Any]]] = {}  # the parked requests for leases, by incarnation
         self._activity = 0
         if (last := self._members.find(job.leader_id)) and job.leader_id != leader_id and not job.transferee:
-            last.seen -= job.config.deadlines.control  # its silence is why this one has taken over
+            last.seen -= job.deadlines.control  # its silence is why this one has taken over
         if self._members.started and (own := self._members.find(leader_id)):
             job.note(f"{own.name} now coordinates the job.")
         job.leader_id, job.transferee = leader_id, None
@@ -71,14 +71,16 @@ class Coordinator:
             self._leasing.setdefault(request.context.incarnation, []).append(respond)
         return self._wake(before)
 
-    def tick(self, now: float) -> Answers:
-        """Enforce deadlines. Call it many times a second."""
+    def tick(self, now: float, connected: Container[str] = ()) -> Answers:
+        """Enforce deadlines. Call it many times a second, with the instance ids that have a connection open."""
         job, before = self.job, self._set_time(now)
         if leader := self._members.find(job.leader_id):
             leader.seen = job.now
         self._reconciler.commands.tick(job.now)
         if job.now - self._checked >= _CHECK_SECONDS and job.ended is None:
             self._checked, job.dirty = job.now, True
+            for member in self._members.members.values():
+                member.connected = member.info.instance_id in connected
             self._detector.check()
             for member in self._members.members.values():
                 job.history.note_state(member, job.now)
@@ -90,10 +92,10 @@ class Coordinator:
             answers.append((respond, Waiting(self._awaited(parked.request.message), self._progress)))
         return answers
 
-    def hear_follower(self, instance_id: str, *, busy: bool) -> None:
-        """Take a server's sign of life, which comes even while it carries out a long command."""
-        if server := self._members.find(instance_id):
-            server.seen = self.job.now
+    def hear(self, instance_id: str, unreachable: str | None = None, *, busy: bool = False) -> None:
+        """Take a sign of life that is no request of its own: a search for the leader, or a follower's poll."""
+        if member := self._members.find(instance_id):
+            self._detector.hear(member, unreachable)
             self._activity += busy
 
     def take_parked(self) -> list[Respond[Any]]:
@@ -278,8 +280,7 @@ class Coordinator:
         job = self.job
         gap, job.now = now + self._offset - job.now, now + self._offset
         if gap > job.config.deadlines.control / 4:
-            for member in self._members.members.values():
-                member.seen += gap
+            self._detector.discount(gap)
         return job.changes
 
     def _wake(self, before: int) -> Answers:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+from heteps.config.deadlines import Deadlines, DelayEstimate
 from heteps.config.job import JobConfig
 from heteps.coordinator.collectives import Collective, starts_epoch
 from heteps.coordinator.leases.sizing import BatchSizer
@@ -80,12 +81,17 @@ class Job(JobRecord):
         self.tallies: dict[str, Tally] = {}  # by worker, from the first shard
         self.gauges: defaultdict[str, Gauge] = defaultdict(Gauge)  # by member
         self.history = HistoryRecorder()
+        self.delay = DelayEstimate()  # between the servers
         self.events: deque[JobEvent] = deque(maxlen=_MOST_EVENTS)
         self.report: Status | None = None  # of a job that had ended when this coordinator took it over
         self.changes = 0
         self.revision = 0  # grows whenever progress is undone
         self.dirty = False  # whether the reconciler may have something new to do
         self._gathering: Collective | None = None
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return self.config.deadlines._replace(delay=self.delay.at(self.now))
 
     @property
     def leader(self) -> Member:

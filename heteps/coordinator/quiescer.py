@@ -1,6 +1,6 @@
 """Pausing pushes at a consistent cut: a point at which every shard has applied the same ones."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from heteps.coordinator.commands import Task
 from heteps.coordinator.job import Job
@@ -11,12 +11,15 @@ _POLL_SECONDS = 0.01
 _REST_SECONDS = 0.3
 _FIRST_TIMEOUT = 1.0
 _MOST_DOUBLINGS = 6
+_RATE_SECONDS = 0.25
+_BUSY = 0.25  # of the best rate at which the servers have lately received
 
 
 class Quiescer:
     """The task that brings the shards to a consistent cut, with a back-off between attempts that fail.
 
-    A worker has one push in flight. If any shard has taken it, the others are allowed to as well.
+    A worker has one push in flight. If any shard has taken it, the others are allowed to as well. Uploads that are
+    under way finish too, for as long as they keep the servers' links busy, so that none has to be made again.
     """
 
     def __init__(self, job: Job) -> None:
@@ -30,30 +33,39 @@ class Quiescer:
     def quiesce(self) -> Task[ShardState | None]:
         """Returns the state that all shards share, and leaves them paused. Or gives up, and lets them resume."""
         job = self._job
-        deadline = job.now + self._timeout
+        deadline, inflow = job.now + self._timeout, _Inflow(job)
         allowed: Marks = {}
         while True:
             shards, workers = (yield from pause(job, allowed)), job.membership.workers()
+            if inflow.busy(shards):
+                deadline = job.now + self._timeout
+            applied = _latest(shard.marks for shard in shards)
+            uploads = [shard.uploads for shard in shards if shard.uploads] if job.now <= deadline else []
             if _agree(shards, {worker.info.instance_id for worker in workers}):
-                return _merged(shards)
-            sending = [worker for worker in workers if _differ(shards, str(worker.incarnation))]
-            in_round = any(shard.in_round for shard in shards) or _differ(shards, "round")
-            leases = job.open_epoch
-            if not (sending or (in_round and leases and not leases.drained)) or (leases and leases.orphans):
-                self._not_before = job.now + _REST_SECONDS  # only a new lease can make them agree
+                if not uploads and _latest([applied, allowed]) == applied:  # so nothing more can pass
+                    return _merged(shards)
+            elif not self._can_agree(shards, deadline, stalled=not (inflow.rate and any(s.uploads for s in shards))):
                 break
-            if job.now > deadline:
-                for worker in sending:  # it may be stalled, so another is to finish what it began
-                    job.membership.renew(worker)
-                self.back_off()
-                break
-            before, allowed = allowed, {}
-            for shard in shards:
-                allowed |= {key: max(mark, allowed.get(key, mark)) for key, mark in shard.marks.items()}
+            before, allowed = allowed, _latest([applied, *uploads])
             if allowed == before:
                 yield _POLL_SECONDS
         yield from to_primaries(job, ResumePushes())
         return None
+
+    def _can_agree(self, shards: Sequence[PausedShard], deadline: float, *, stalled: bool) -> bool:
+        """Whether waiting may make the shards agree. If not, this sets the time of the next attempt."""
+        job = self._job
+        sending = [worker for worker in job.membership.workers() if _differ(shards, str(worker.incarnation))]
+        in_round = any(shard.in_round for shard in shards) or _differ(shards, "round")
+        leases = job.open_epoch
+        if not (sending or (in_round and leases and not leases.drained)) or (leases and leases.orphans):
+            self._not_before = job.now + _REST_SECONDS  # only a new lease can make them agree
+            return False
+        if job.now > deadline:
+            for worker in sending if stalled else ():  # another is to finish what it began
+                job.membership.renew(worker)
+            self.back_off()
+        return job.now <= deadline
 
     def back_off(self) -> None:
         """The pushes may only be slow, so the next attempt has twice the timeout."""
@@ -65,7 +77,34 @@ class Quiescer:
 
     @property
     def _timeout(self) -> float:
-        return _FIRST_TIMEOUT * (1 << min(self._failures, _MOST_DOUBLINGS))
+        return (_FIRST_TIMEOUT + 2 * self._job.deadlines.delay) * (1 << min(self._failures, _MOST_DOUBLINGS))
+
+
+class _Inflow:
+    """The rate at which the servers receive bytes during a pause, set against the best that they have lately had."""
+
+    def __init__(self, job: Job) -> None:
+        recent = (job.gauges[route.primary.name].recent() for route in job.plan.routes)
+        self._job, self._best = job, sum(sums["received"] / sums["at"] for sums in recent if sums["at"])
+        self._last: tuple[float, float] | None = None  # a time, and the bytes until then
+        self.rate = 0.0
+
+    def busy(self, shards: Sequence[PausedShard]) -> bool:
+        """Take a reading. Returns whether it shows anew that uploads keep the links busy."""
+        now, arrived = self._job.now, sum(shard.arrived for shard in shards)
+        since, before = self._last = self._last or (now, arrived)
+        if now - since < _RATE_SECONDS + self._job.deadlines.delay:
+            return False
+        self._last, self.rate = (now, arrived), (arrived - before) / (now - since)
+        self._best = max(self._best, self.rate)
+        return self.rate > _BUSY * self._best and any(shard.uploads for shard in shards)
+
+
+def _latest(marks: Iterable[Marks]) -> Marks:
+    latest: Marks = {}
+    for each in marks:
+        latest |= {key: max(mark, latest.get(key, mark)) for key, mark in each.items()}
+    return latest
 
 
 def _differ(shards: Sequence[PausedShard], key: str) -> bool:

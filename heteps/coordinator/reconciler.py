@@ -168,10 +168,11 @@ class Reconciler:
             job.note(f"The shards stay where they are. {error}")
             yield from self._add_backups()
             return
-        started = job.now
+        paused = job.now
         if (state := (yield from self._quiescer.quiesce())) is None:
             yield from self._add_backups()
             return
+        cut = job.now
         try:
             yield from shard_tasks.move(job, plan, state)
         except CommandFailed as error:
@@ -182,7 +183,8 @@ class Reconciler:
         self._quiescer.reset()
         copied = ", each with a copy" if plan.routes[0].backup else ""
         primaries = listed(route.primary.name for route in plan.routes)
-        job.note(f"The shards are now on {primaries}{copied}. Pushes were held for {job.now - started:.2f} s.")
+        held = f"The pushes under way took {cut - paused:.2f} s to finish, and all were held for {job.now - cut:.2f} s."
+        job.note(f"The shards are now on {primaries}{copied}. {held}")
 
     def _add_backups(self) -> Task[None]:
         """Shards that cannot be placed afresh just now must not go without backups meanwhile."""

@@ -21,6 +21,7 @@ from heteps.monitoring import report_file
 from heteps.monitoring.exporter import Exporter
 from heteps.protocol.status import Status
 from heteps.transport.admin_client import AdminClient
+from heteps.transport.clock import awake
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5.0
@@ -96,7 +97,7 @@ class Supervisor:
     def watch(self) -> AbortDecision | None:
         """Wait until the job and its workers have ended. While workers run, the coordinator enforces all timeouts."""
         table = self._table
-        last_progress, checkpoints = time.monotonic(), None
+        last_progress, checkpoints = awake(), None
         while True:
             if table.first_has_moved:
                 self._display.remark("the first server has a new address, so all resume from its checkpoint.")
@@ -116,10 +117,10 @@ class Supervisor:
             if not running and not failed and self._ended_elsewhere():
                 return None
             if running or self._has_outside_workers() or self.status.checkpoints != checkpoints:
-                last_progress, checkpoints = time.monotonic(), self.status.checkpoints
+                last_progress, checkpoints = awake(), self.status.checkpoints
             elif self.status.waiting_for == "another worker to join" and self._restarts.unreplaced:
                 return AbortDecision.of_failures([self._restarts.unreplaced])
-            elif time.monotonic() - last_progress > self._timeout:
+            elif awake() - last_progress > self._timeout:
                 reason = f"The servers have not ended the job in {self._timeout:g} s. Run it again."
                 if pending := listed(process.name for process in table.processes if process.pending):
                     reason = f"No machine has had room for {pending} in {self._timeout:g} s. Add one, and run again."
@@ -194,9 +195,9 @@ def _left_behind(worker: ProcessHandle, final: Status) -> bool:
 
 
 def _until(done: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+    deadline = awake() + seconds
     while not done():
-        if time.monotonic() > deadline:
+        if awake() > deadline:
             return False
         time.sleep(0.02)
     return True

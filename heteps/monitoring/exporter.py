@@ -4,7 +4,6 @@ Scrapers are not authenticated, so their number and their time are limited, and 
 that prometheus_client brings limits neither, so only its request handler is used.
 """
 
-import io
 import socket
 import threading
 import time
@@ -17,7 +16,7 @@ from heteps.errors import HetepsError
 from heteps.protocol.status import Status
 from heteps.transport.sockets import hang_up
 from heteps.transport.threads import spawn
-from heteps.transport.watchdog import Watchdog
+from heteps.transport.watchdog import Timer, Watchdog
 
 Source = Callable[[], Status | None]
 
@@ -71,7 +70,7 @@ class Exporter:
         with connection:
             if self._room.acquire(blocking=False):
                 try:
-                    with suppress(OSError, ValueError), watchdog.watching(io.BytesIO(), lambda: hang_up(connection)):
+                    with suppress(OSError, ValueError), watchdog.watching(Timer(lambda: hang_up(connection))):
                         handler(connection, ("", 0), None)
                 finally:
                     self._room.release()

@@ -6,6 +6,10 @@ the buffers that the reply is to fill: both ends know every size in advance, and
 
 A buffer in memory that both ends have mapped travels as its offset. One for which the request names a codec travels
 compressed, and is float32 again before anything else sees it.
+
+Two signals of one byte may come before a reply. KEEPALIVE says that the server is receiving the request, or has it in
+hand. And a large push sends only its header until it gets PROCEED, like HTTP's "100 Continue", so that a server can
+hold or refuse it before it has taken the link.
 """
 
 import struct
@@ -24,14 +28,18 @@ from heteps.protocol import messages
 from heteps.protocol.compression import CODECS, Codec
 from heteps.protocol.memory import Buffer, aligned, allocate
 from heteps.protocol.messages.base import Answer, Context, Count, Failure, Message, Request, Waiting
+from heteps.protocol.messages.shards import Push
 
 MAGIC = b"HTPS"
-VERSION = 3
+VERSION = 4
 MAX_HEADER_BYTES = 16 << 20
 MAX_BUFFERS = 1 << 16
 CHUNK_BYTES = 1 << 20  # the most that a server writes at once, and the size of a message of gRPC
+ADMITTED_BYTES = 1 << 20  # a push with more waits for PROCEED
+KEEPALIVE, PROCEED = b"\0", b"\1"
 
 _PREFIX = struct.Struct("<4sHI")  # magic, version, length of the header
+_WAITS = 1 << 31  # added to that length by a request that waits for PROCEED
 
 # A buffer's size, with its offset in shared memory, or its codec, or None if its bytes follow as they are.
 Descriptor = tuple[Count, Count | str | None]
@@ -61,8 +69,10 @@ class ClientCodec:
         self._descriptors: tuple[Descriptors, Descriptors] = [], []
         self._all_shared: tuple[object, object] = None, None  # the last request's lists of buffers, if none is inline
         self._awaited: list[_Inline] = []
+        self.waits = False
 
-    def encode(self, request: Request[Any]) -> list[memoryview]:
+    def encode(self, request: Request[Any], *, may_wait: bool = False) -> list[memoryview]:
+        """The request's bytes. If it `waits`, only the first part is to be written until `admission` has returned."""
         message, context, buffers, into, codecs = request
         self._kind: type = type(message)
         descriptors, inline = self._descriptors, list[_Inline]()
@@ -76,11 +86,29 @@ class ClientCodec:
         seed = zlib.crc32(encode((context, message))) if codecs else 0
         parts = _frame(header, inline, lambda _, size: np.empty(size, np.uint8), seed)
         self._context, self._descriptors = context, descriptors
+        self.waits = may_wait and len(parts) > 1 and needs_admission(message, parts)
+        if self.waits:
+            parts[0] = memoryview(
+                _PREFIX.pack(MAGIC, VERSION, len(parts[0]) - _PREFIX.size + _WAITS) + parts[0][_PREFIX.size :]
+            )
         return parts
+
+    def admission(self, stream: Readable) -> Any:
+        """Wait for PROCEED. Returns None then, and otherwise the refusal, after which the buffers are not sent."""
+        while (first := read_exactly(stream, 1)) == KEEPALIVE:
+            pass
+        return None if first == PROCEED else self._decode(stream, first + read_exactly(stream, _PREFIX.size - 1))
 
     def decode(self, stream: Readable) -> Any:
         """The answer to the last request. A reply has filled that request's `into`."""
-        instead, reply = _read_header(stream, _reply_decoder(self._kind))
+        prefix = read_exactly(stream, _PREFIX.size)
+        while prefix.startswith(KEEPALIVE):
+            prefix = prefix.lstrip(KEEPALIVE)
+            prefix += read_exactly(stream, _PREFIX.size - len(prefix))
+        return self._decode(stream, prefix)
+
+    def _decode(self, stream: Readable, prefix: bytearray) -> Any:
+        (instead, reply), _ = _read_header(stream, prefix, _reply_decoder(self._kind))
         if instead is not None:
             return instead
         if reply is None:
@@ -111,28 +139,44 @@ class ServerCodec:
         self._context = Context()
         self._descriptors: tuple[Descriptors, Descriptors] = [], []
         self._all_shared: tuple[list[Buffer], list[Buffer]] | None = None  # their buffers, if none is inline
+        self._due: list[_Inline] = []
         self._owed: list[_Inline] = []
 
     def decode(self, stream: Readable) -> Request[Any]:
         """The next request, once all of it has arrived."""
-        context, descriptors, message = _read_header(stream, _request_decoder())
+        request = self.allocate(self.decode_header(stream)[0])
+        self.receive(stream)
+        return request
+
+    def decode_header(self, stream: Readable) -> tuple[Request[Any], bool]:
+        """The next request without its buffers, and whether those wait for PROCEED."""
+        prefix = read_exactly(stream, _PREFIX.size)
+        (context, descriptors, message), waits = _read_header(stream, prefix, _request_decoder())
         if context is not None:
             self._context = context
         if descriptors is not None:
             self._descriptors, self._all_shared = descriptors, None
+        return Request(message, self._context), waits
+
+    def allocate(self, header: Request[Any]) -> Request[Any]:
+        """The request with room for its buffers, which `receive` fills."""
+        message = header.message
         if self._all_shared:
             return Request(message, self._context, *self._all_shared)
         given, owed = self._descriptors
         resolved = self._resolve(message, given + owed)
         buffers, into = resolved[: len(given)], resolved[len(given) :]
-        _receive(stream, inline := _inline(given, buffers))
-        self._owed = _inline(owed, into)
-        self._all_shared = None if inline or self._owed else (buffers, into)
+        self._due, self._owed = _inline(given, buffers), _inline(owed, into)
+        self._all_shared = None if self._due or self._owed else (buffers, into)
         codecs = {number: place for number, (_, place) in enumerate(given + owed) if isinstance(place, str)}
         return Request(message, self._context, buffers, into, codecs)
 
+    def receive(self, stream: Readable) -> None:
+        due, self._due = self._due, []
+        _receive(stream, due)
+
     def encode(self, answer: Answer[object]) -> list[memoryview]:
-        owed, self._owed = self._owed, []
+        owed, self._owed, self._due = self._owed, [], []
         if isinstance(answer, Failure | Waiting):
             return _frame((answer, None))
         return _frame((None, answer), owed)
@@ -157,6 +201,10 @@ class ServerCodec:
         if isinstance(place, int) and (place % 4 or place > self._shared.size - size):
             raise _malformed("a buffer lies outside the shared memory")
         return 0 if isinstance(place, int) else aligned(size)
+
+
+def needs_admission(message: object, parts: Sequence[memoryview]) -> bool:
+    return isinstance(message, Push) and sum(map(len, parts[1:])) > ADMITTED_BYTES
 
 
 def chunks(parts: Sequence[memoryview]) -> Iterator[list[memoryview]]:
@@ -229,8 +277,9 @@ def _frame(
     return parts
 
 
-def _read_header(stream: Readable, decoder: msgpack.Decoder[Any]) -> Any:
-    magic, version, length = _PREFIX.unpack(read_exactly(stream, _PREFIX.size))
+def _read_header(stream: Readable, prefix: bytearray, decoder: msgpack.Decoder[Any]) -> tuple[Any, bool]:
+    magic, version, length = _PREFIX.unpack(prefix)
+    waits, length = divmod(length, _WAITS)
     if magic != MAGIC:
         raise ProtocolError("That is not a heteps message.")
     if version != VERSION:
@@ -240,7 +289,7 @@ def _read_header(stream: Readable, decoder: msgpack.Decoder[Any]) -> Any:
     _check_header(length)
     packed = read_exactly(stream, length)
     try:
-        return decoder.decode(packed)
+        return decoder.decode(packed), bool(waits)
     except (msgspec.DecodeError, RecursionError) as error:
         raise _malformed(f"{error!s:.500}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from heteps.config.address import LOOPBACK, is_loopback
-from heteps.config.deadlines import Deadlines
+from heteps.config.deadlines import Deadlines, DelayEstimate
 from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError, OtherJob
 from heteps.protocol.effects import Coroutine, Now, send
 from heteps.protocol.messages.base import Context, Failure, Message, Request, Waiting, accepted, retryable
@@ -18,6 +18,7 @@ RETRY_SECONDS = 0.1
 FAREWELL_SECONDS = 3.0  # how long a member tries to say that it leaves, and an ended job to tell its members
 _NOTICE_SECONDS = 10.0
 _PAUSE_FOR_EACH = 0.05  # server, after a search that has long been in vain
+_SLOW_SECONDS = 0.1  # of delay
 _WILDCARDS = ("0.0.0.0", "[::]")
 
 
@@ -29,7 +30,8 @@ def notice_seconds(timeout: float) -> float:
 class CoordinatorClient:
     """A process's way to the coordinator: it finds the leader among the servers, and retries requests.
 
-    Several coroutines of one member may share it. `say` is given what the user should know.
+    Several coroutines of one member may share it. `say` is given what the user should know. `awake` is a clock for
+    deadlines, which stands still whenever the process does.
     """
 
     def __init__(
@@ -39,11 +41,13 @@ class CoordinatorClient:
         deadlines: Deadlines,
         now: Now,
         say: Callable[[str], object] = lambda text: None,
+        awake: Now | None = None,
     ) -> None:
-        self.who, self.deadlines, self.now, self.say = who, deadlines, now, say
+        self.who, self._deadlines, self.now, self.say, self.awake = who, deadlines, now, say, awake or now
+        self._delay, self._answered = DelayEstimate(), self.awake()
         self.job: str | None = None  # known from joining, and then no other job will do
         self.instance_id, self.incarnation = "", 0
-        self.unreachable: str | None = None  # a server that does not answer this member
+        self.unreachable: tuple[str, float] | None = None  # a server that does not answer, and until when that holds
         self.own_address = ""  # of a server
         self.coordinator: str | None = None
         self.job_end: JobFailed | JobEnded | None = None
@@ -55,14 +59,21 @@ class CoordinatorClient:
         self._lost: tuple[str | None, float] = None, -math.inf  # the last coordinator, if it fell silent, and when
         self._elects = False  # whether the servers choose a new coordinator when theirs is gone
 
+    @property
+    def deadlines(self) -> Deadlines:
+        delay = self._delay.at(self.now())
+        return self._deadlines._replace(delay=delay) if delay else self._deadlines
+
     def context(self, plan: int = 0, shard: int = 0) -> Context:
-        return Context(self.job, self.instance_id, self.who, self.incarnation, plan, shard, self.unreachable)
+        server, until = self.unreachable or (None, 0.0)
+        unreachable = server if server and self.now() < until else None
+        return Context(self.job, self.instance_id, self.who, self.incarnation, plan, shard, unreachable)
 
     def join(self, message: Join) -> Coroutine[Joined]:
         """Wait for the job to start. Returns this member's place in it."""
         joined = yield from self.ask(message)
         self.job, self.who, self.incarnation = joined.job, joined.name, joined.incarnation
-        self._elects, self.deadlines = joined.copies > 1, self.deadlines._replace(silence=joined.silence)
+        self._elects, self._deadlines = joined.copies > 1, self._deadlines._replace(silence=joined.silence)
         return joined
 
     def ask(self, message: Message[T], seconds: float | None = None) -> Coroutine[T]:
@@ -84,15 +95,16 @@ class CoordinatorClient:
         address = self.coordinator or (yield from self.locate())
         if address is None:
             return None
-        started = self.now()
-        (answer,) = yield from send([(address, Request(message, self.context()))], self.deadlines.control)
+        started, timeout = self.awake(), self.deadlines.control
+        (answer,) = yield from send([(address, Request(message, self.context()))], timeout)
+        self._time(started, timeout, answered=not retryable(answer))
         if not isinstance(answer, Failure):
             if isinstance(answer, ServerList):
                 self.announced = answer.addresses
             return answer
         if retryable(answer) or (self._elects and answer.is_a(OtherJob)):
             if self.coordinator == address:
-                silent = self.now() - started > self.deadlines.control / 2
+                silent = self.awake() - started > timeout / 2
                 self.coordinator, self._lost = None, (address if silent else None, self.now())
             return None
         if isinstance(error := answer.error(), JobFailed | JobEnded):
@@ -114,6 +126,7 @@ class CoordinatorClient:
                 addresses = [address for address in addresses if address != last]
         request = Request(Locate("" if self.job else self.own_address), self.context())
         for _ in range(2):
+            started = self.awake()
             replies = yield from send([(address, request) for address in addresses], timeout)
             answers: dict[str, Any] = dict(zip(addresses, replies, strict=True))
             heard = {address: answer for address, answer in answers.items() if isinstance(answer, Location)}
@@ -123,6 +136,7 @@ class CoordinatorClient:
                 self._aliases[heard[address].address] = self.coordinator = address
                 self._first_host = self._first_host or _host(address)
                 return address
+            self._time(started, timeout, answered=False)
             for address, answer in answers.items():
                 # Only at a given address, since another job may have a port that one of our servers has left.
                 if address in self._given and not self._elects and not retryable(answer):
@@ -147,6 +161,16 @@ class CoordinatorClient:
         host = LOOPBACK if self._first_host in (None, *_WILDCARDS) else self._first_host
         return f"{host}:{address.rpartition(':')[2]}"
 
+    def _time(self, started: float, timeout: float, *, answered: bool) -> None:
+        """Learn the delay from an answer. On a slow network, or if they go on, timeouts may mean a longer one."""
+        now = self.awake()
+        slow = self.deadlines.delay > _SLOW_SECONDS or now - self._answered > self._deadlines.silence
+        if answered:
+            self._delay.observe(now - started, self.now())
+            self._answered = now
+        elif now - started > 0.99 * timeout and slow:
+            self._delay.raise_to(timeout / 2, self.now())
+
     def known(self) -> list[str]:
         return list(dict.fromkeys([*self._given, *map(self.dialable, self.announced)]))
 
@@ -154,15 +178,15 @@ class CoordinatorClient:
 class Wait:
     """The deadline of one wait, which starts again whenever the job makes progress, and its periodic notice."""
 
-    def __init__(self, client: CoordinatorClient, seconds: float | None = None, since: float | None = None) -> None:
+    def __init__(self, client: CoordinatorClient, seconds: float | None = None) -> None:
         self._client = client
         self._seconds = seconds or client.deadlines.timeout
-        self._since = self._noticed = client.now() if since is None else since
+        self._since = self._noticed = client.awake()
         self._progress: int | None = None
 
     def go_on(self, what: str, progress: int | None = None, error: type[HetepsError] = HetepsError) -> None:
         """Raise `error` if the deadline has passed. Otherwise say now and then what is being waited for."""
-        client, now = self._client, self._client.now()
+        client, now = self._client, self._client.awake()
         if progress not in (None, self._progress):
             self._progress, self._since = progress, now
         if now - self._since > self._seconds:
@@ -174,8 +198,8 @@ class Wait:
 
     def notice(self, who: str, what: str) -> None:
         client = self._client
-        if client.now() - self._noticed > notice_seconds(client.deadlines.timeout):
-            self._noticed = client.now()
+        if client.awake() - self._noticed > notice_seconds(client.deadlines.timeout):
+            self._noticed = client.awake()
             client.say(f"{who} is waiting for {what}.")
 
 

@@ -18,7 +18,7 @@ class Start(NamedTuple):
     """The effect that sends several requests at once. It gives a handle for `Await`, and does not wait for replies."""
 
     requests: Sequence[tuple[str, Request[Any]]]  # each with its address
-    timeout: float  # the seconds of silence after which a link has failed
+    timeout: float  # after so long with no bytes, and no sign that the server has the request in hand, a link fails
     bulk: bool = False  # whether they take the fastest link
 
 

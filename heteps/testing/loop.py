@@ -43,8 +43,17 @@ class Process:
         self.alive = True
         self.terminate: Action = self.exit  # what it does when it is asked to stop
         self._pauses = 0
+        self._paused_at = self.skipped = 0.0
         self._held: list[tuple[Action, tuple[Any, ...]]] = []
         self.at_exit: list[Action] = []
+
+    @property
+    def running(self) -> bool:
+        return self.alive and not self._pauses
+
+    def awake(self) -> float:
+        """The time, less that in which it was paused."""
+        return self.loop.now - self.skipped
 
     def do(self, action: Action, *arguments: Any) -> None:
         if self._pauses:
@@ -53,10 +62,12 @@ class Process:
             action(*arguments)
 
     def pause(self) -> None:
+        self._paused_at = self._paused_at if self._pauses else self.loop.now
         self._pauses += 1
 
     def resume(self) -> None:
         self._pauses -= 1
+        self.skipped += 0.0 if self._pauses else self.loop.now - self._paused_at
         held, self._held = self._held, []
         for action, arguments in held:
             self.do(action, *arguments)

@@ -35,10 +35,12 @@ _LAUNCHER_SECONDS = 0.5
 class _InFlight:
     """The calls of one `Start` that are not answered yet, and the answers to the others."""
 
-    def __init__(self, start: Start, now: float) -> None:
+    def __init__(self, start: Start, now: float, skipped: float) -> None:
         self.calls: dict[int, Call] = {}
         self.answers: list[object] = [None] * len(start.requests)
         self.timeout, self.deadline = start.timeout, now + start.timeout
+        self.last = math.inf if start.bulk else now + 3 * start.timeout  # the coordinator keeps no request for long
+        self.skipped = skipped  # of the caller's time, by pauses
 
 
 class Task:
@@ -75,7 +77,7 @@ class Task:
             self._resume_after(0.0, effect.handle.answers)
 
     def _start(self, start: Start) -> _InFlight:
-        sent = _InFlight(start, self._loop.now)
+        sent = _InFlight(start, self._loop.now, self._process.skipped)
         for index, (address, request) in enumerate(start.requests):
             sent.calls[index] = Call(self._network, self._process, address, request, partial(self._hear, sent, index))
         return sent
@@ -106,10 +108,18 @@ class Task:
         if self._waiting and self._loop.now < self._deadline:
             self._wait(self._waiting, self._deadline)
         elif isinstance(sent := self._waiting, _InFlight):
-            for index, call in sent.calls.items():
-                call.abandon()
-                sent.answers[index] = Failure.of(LinkError(f"{call.address} has not answered for {sent.timeout:g} s."))
-            self._resume_after(0.0, sent.answers)
+            woke, sent.skipped = sent.skipped != self._process.skipped, self._process.skipped
+            for index, call in list(sent.calls.items()):
+                if not (woke or (self._loop.now < sent.last and call.shows_progress())):
+                    call.abandon()
+                    del sent.calls[index]
+                    sent.answers[index] = Failure.of(
+                        LinkError(f"{call.address} has not answered for {sent.timeout:g} s.")
+                    )
+            if sent.calls:
+                self._wait(sent, self._loop.now + sent.timeout)
+            else:
+                self._resume_after(0.0, sent.answers)
         else:
             self._wake()
 
@@ -130,7 +140,7 @@ class Members:
     def start_server(self, process: Process, **info: Any) -> None:
         name, config = process.name, self._config
         is_first = name == self._first and not (config.copies > 1 and self._started)
-        client = self._client(name, [name] if is_first else None)
+        client = self._client(process, [name] if is_first else None)
         disk = cast(Folder, self._disk)
         storage = Storage(lambda path: cast(Folder, self._disk.open(process, path)), lambda path: disk)
         said = self._info("server", name, {"address": name, "machine_memory": _MACHINE_MEMORY, "device": "cpu"} | info)
@@ -141,14 +151,15 @@ class Members:
             node.election.recall(config.folder)
         if config.folder:
             Task(self.network, process, self._restart_finished_workers(node))
-        self.network.listen(process, partial(dispatch.handle, node), node.agent.shards.message_limit, node.agent.meter)
-        for coroutine in (*node.background().values(), self._serve(process, node)):
+        handlers = partial(dispatch.handle, node), partial(dispatch.admit, node)
+        self.network.listen(process, *handlers, node.agent.shards.message_limit, node.agent.meter)
+        for coroutine in (*(coroutine for _, coroutine in node.background()), self._serve(process, node)):
             Task(self.network, process, coroutine)
         process.terminate = lambda: Task(self.network, process, self._drain(process, node))
         process.at_exit.append(lambda: self._remember(name, node))
 
     def start_worker(self, process: Process, script: WorkerScript, **info: Any) -> Session:
-        session = Session(self._client(process.name), self._info("worker", process.name, info))
+        session = Session(self._client(process), self._info("worker", process.name, info))
         Task(self.network, process, self._work(process, session, script, info))
         process.terminate = lambda: Task(self.network, process, self._resign(process, session))
         return session
@@ -185,9 +196,11 @@ class Members:
         if node.election.leader and self._config.copies == 1:
             self._first = name
 
-    def _client(self, name: str, addresses: list[str] | None = None) -> CoordinatorClient:
+    def _client(self, process: Process, addresses: list[str] | None = None) -> CoordinatorClient:
         known = addresses or list(dict.fromkeys([self._first, *(self._running() if self._started else ())]))
-        return CoordinatorClient(name, known, self._config.deadlines, lambda: self._loop.now)
+        return CoordinatorClient(
+            process.name, known, self._config.deadlines, lambda: self._loop.now, awake=process.awake
+        )
 
     def _info(self, role: Role, host: str, others: dict[str, Any]) -> MemberInfo:
         pid = next(self._pids)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from heteps.errors import LinkError, ProtocolError
-from heteps.protocol.codec import ClientCodec, ServerCodec
+from heteps.protocol.codec import ClientCodec, ServerCodec, needs_admission
 from heteps.protocol.messages.base import Answer, Failure, Request, Respond
 from heteps.servers.meter import LoadMeter
 from heteps.testing.hardware import Machine
@@ -43,6 +43,7 @@ class Endpoint(NamedTuple):
 
     process: Process
     handle: Handler
+    admit: Handler  # for the header of a large push
     limit: Callable[[], int]  # of a request's bytes
     calls: dict["Call", None]  # those that it has yet to answer
     idle: dict[Process, list[tuple[ClientCodec, ServerCodec]]]  # connections, by their caller
@@ -60,8 +61,13 @@ class Network:
         self.messages = 0
         self.trace = hashlib.sha256()  # of each message's time of arrival, ends and header
 
-    def listen(self, process: Process, handle: Handler, limit: Callable[[], int], meter: LoadMeter) -> None:
-        listener = self.listeners[process.name] = Endpoint(process, handle, limit, {}, {}, meter)
+    def listen(
+        self, process: Process, handle: Handler, admit: Handler, limit: Callable[[], int], meter: LoadMeter
+    ) -> None:
+        listener = self.listeners[process.name] = Endpoint(process, handle, admit, limit, {}, {}, meter)
+        machine = self.machines[process.name]
+        meter.arrived = lambda: machine.incoming.busy * machine.hardware.bandwidth / 8
+        meter.uploads = lambda: [call.upload for call in listener.calls if call.upload]
 
         def close() -> None:
             del self.listeners[process.name]
@@ -84,6 +90,9 @@ class Call:
         self._network, self._process, self._message = network, process, request.message
         self._respond: Respond[Any] | None = respond
         self._parts: list[memoryview] = []  # the request, until it is read
+        self.upload: Request[Any] | None = None  # a large push, from its admission until it is handled
+        self._waiting = 0  # cards that a message has yet to pass
+        self._in_hand = False
         listener = network.listeners.get(address)
         if listener is None:
             self.refuse("the connection was refused")
@@ -92,11 +101,51 @@ class Call:
         self._client_codec, self._server_codec = idle.pop() if idle else (ClientCodec(), ServerCodec(listener.limit))
         self._listener, self._parts = listener, self._client_codec.encode(request)
         listener.calls[self] = None
-        self._transmit(process, listener.process, self._parts, reply=False)
+        if needs_admission(request.message, self._parts):
+            self._after_delay(process, listener.process, partial(self._ask_admission, request))
+        else:
+            self._transmit(process, listener.process, self._parts, reply=False)
+
+    def shows_progress(self) -> bool:
+        """Whether the caller hears from the server now: the bytes of a reply, or keepalives."""
+        cut = self._network.interference
+        if not (self._waiting or self._in_hand) or not self._listener.process.running:
+            return False
+        return not (cut and cut.holds(self.address, self._process.name, lambda: None))
+
+    def _after_delay(self, sender: Process, receiver: Process, action: Callable[[], None]) -> None:
+        """Carry a signal, which is too small to take any of the cards' time."""
+        network = self._network
+
+        def arrive() -> None:
+            if not (network.interference and network.interference.holds(sender.name, receiver.name, arrive)):
+                receiver.do(action)
+
+        network.loop.after(sum(network.machines[end.name].hardware.delay for end in (sender, receiver)) / 2, arrive)
+
+    def _ask_admission(self, request: Request[Any]) -> None:
+        def answer(answer: Answer[object]) -> None:
+            self._in_hand = False
+            if isinstance(answer, Failure) or not (self._respond and self._process.alive):
+                self._listener.calls.pop(self, None)
+            else:
+                self.upload = request
+            self._after_delay(self._listener.process, self._process, partial(proceed, answer))
+
+        def proceed(answer: Answer[object]) -> None:
+            respond = self._respond
+            if respond and isinstance(answer, Failure):
+                self.abandon()
+                respond(answer)
+            elif respond:
+                self._transmit(self._process, self._listener.process, self._parts, reply=False)
+
+        self._in_hand = True
+        self._listener.admit(Request(request.message, request.context), answer)
 
     def abandon(self) -> None:
         """The request may still arrive, as it was when it was sent."""
-        self._respond = None
+        self._respond = self.upload = None
         self._parts[:] = _copied(self._parts)
 
     def refuse(self, why: str) -> None:
@@ -123,7 +172,7 @@ class Call:
         passed = partial(
             self._passed, sender, receiver, parts, reply, (source.hardware.delay + target.hardware.delay) / 2
         )
-        self._waiting = 2  # cards that the message has yet to pass
+        self._waiting = 2
         source.outgoing.carry(size, passed)
         target.incoming.carry(size, passed)
 
@@ -171,7 +220,7 @@ class Call:
         except ProtocolError as error:
             self._answer(Failure.of(error))
             return
-        self._parts = []
+        self._parts, self._in_hand = [], True
         self._listener.meter.begin(request)
         # Half of what comes and goes, so that a push and a pull cost as much as a push with its reply.
         if size := sum([buffer.size for buffer in (*request.buffers, *request.into)]) / 2:
@@ -181,10 +230,12 @@ class Call:
             self._handle(request)
 
     def _handle(self, request: Request[Any]) -> None:
+        self.upload = None
         self._listener.meter.end(request)
         self._listener.handle(request, self._answer)
 
     def _answer(self, answer: Answer[object]) -> None:
+        self._in_hand = False
         self._listener.calls.pop(self, None)
         if self._respond:
             self._transmit(self._listener.process, self._process, self._server_codec.encode(answer), reply=True)

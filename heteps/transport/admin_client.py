@@ -16,6 +16,7 @@ from heteps.protocol.messages import members
 from heteps.protocol.messages.base import Ack, Message, Request
 from heteps.protocol.messages.raft import Locate, Location
 from heteps.protocol.status import Status
+from heteps.transport.clock import awake
 from heteps.transport.runner import Runner
 
 
@@ -102,7 +103,7 @@ class AdminClient:
 
 
 def client_for(who: str, addresses: Iterable[Address], timeout: float) -> CoordinatorClient:
-    return CoordinatorClient(who, map(str, addresses), Deadlines(timeout), time.monotonic, _say)
+    return CoordinatorClient(who, map(str, addresses), Deadlines(timeout), time.monotonic, _say, awake)
 
 
 def _say(text: str) -> None:

@@ -3,7 +3,6 @@
 The package's own servicer would let a watcher stay for ever, and keeps each name that it is asked about.
 """
 
-import io
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from functools import partial
 from grpc import ServicerContext, StatusCode
 
 from heteps.transport.rpc import Method
-from heteps.transport.watchdog import Watchdog
+from heteps.transport.watchdog import Timer, Watchdog
 
 SERVICE = "grpc.health.v1.Health"
 MOST_CALLS = 256  # of each method. The limit is their own, so probes and members never crowd each other out
@@ -39,7 +38,7 @@ def _limited(
         call.set_code(StatusCode.RESOURCE_EXHAUSTED)
         return
     try:
-        with watchdog.watching(io.BytesIO(), call.cancel):
+        with watchdog.watching(Timer(call.cancel)):
             # Loaded at the first probe: it would slow every start.
             from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 

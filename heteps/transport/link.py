@@ -10,7 +10,7 @@ from heteps.protocol.messages.base import Message, Request, accepted
 
 T = TypeVar("T")
 
-OPENING_SECONDS = 3.0
+OPENING_SECONDS = 10.0
 
 
 class Stream(Readable, Protocol):
@@ -43,6 +43,7 @@ class Link:
         self._timeout = timeout
         self._codec = ClientCodec(shared)
         self._greet = greet
+        self._refusal: Any = None  # of a request whose buffers were not sent
 
     def set_timeout(self, seconds: float) -> None:
         """Set how long the following calls may go without a byte moving."""
@@ -54,11 +55,19 @@ class Link:
         if self._greet:
             self._open(self._greet)
         try:
-            self._stream.write(self._codec.encode(request))
+            parts = self._codec.encode(request, may_wait=True)
+            if self._codec.waits:
+                self._stream.write([parts.pop(0)])
+                self._refusal = self._codec.admission(self._stream)
+            if self._refusal is None:
+                self._stream.write(parts)
         except BaseException as error:
             self._abandon(error)
 
     def receive(self) -> Any:
+        if (refusal := self._refusal) is not None:
+            self._refusal = None
+            return refusal
         try:
             return self._codec.decode(self._stream)
         except BaseException as error:

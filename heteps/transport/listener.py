@@ -5,107 +5,32 @@ import secrets
 import socket
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from heteps.config import settings
 from heteps.config.address import Address
+from heteps.config.deadlines import Deadlines
 from heteps.errors import HetepsError
-from heteps.protocol.codec import Readable, ServerCodec, chunks
-from heteps.protocol.memory import Buffer, allocate
-from heteps.protocol.messages.base import Answer, Failure, Message, Request
-from heteps.protocol.messages.shards import Fetch, FetchCheckpoint, Hello, Ports, Replicate
+from heteps.protocol.memory import Buffer
+from heteps.protocol.messages.base import Answer, Request
+from heteps.protocol.messages.shards import Hello, Ports
 from heteps.transport import health, rpc, shared_memory, watchdog
 from heteps.transport.auth import handshake, tls, tokens
 from heteps.transport.pool import Pool
 from heteps.transport.runner import Handler
+from heteps.transport.server_connection import Gate, ServerConnection, Service
 from heteps.transport.sockets import SocketStream, hang_up
 from heteps.transport.threads import spawn
-from heteps.transport.watchdog import Watched
+from heteps.transport.watchdog import Duplex, Watched
 
-SMALL_BYTES = 256 << 10  # a request up to this size has its connection's own memory, and never waits
-BETWEEN_SERVERS = (Replicate, Fetch, FetchCheckpoint)
 POOL_BYTES = 64 << 20
 MOST_UNAUTHENTICATED = 256  # connections in mid-handshake
 _MOST_COMPLAINTS = 20
 _STOP_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _log = logging.getLogger("heteps")
-
-
-class Service(NamedTuple):
-    """What all of a listener's connections share."""
-
-    handle: Handler
-    limit: Callable[[], int]
-    for_workers: Pool
-    # It never makes a request wait. A push that holds memory here may be waiting for its backup on another server,
-    # whose pushes are waiting for theirs here.
-    for_servers: Pool
-
-
-class ServerConnection:
-    """The server's end of one authenticated connection."""
-
-    def __init__(self, service: Service, stream: Watched, shared: Buffer | None) -> None:
-        self._service = service
-        self._stream = stream
-        self._codec = ServerCodec(service.limit, shared, self._allocate)
-        self._own = allocate(0)
-
-    def replies(self) -> Iterator[Sequence[memoryview]]:
-        """What is to be written, a chunk at a time. It raises EOFError when the caller has gone."""
-        try:
-            while True:
-                self._stream.stop()
-                yield from self._exchange()
-                self._give_back()
-        except HetepsError as error:  # what follows cannot be framed, so the connection ends
-            self._give_back()
-            self._stream.start()
-            yield self._codec.encode(Failure.of(error))
-        finally:
-            self._give_back()
-
-    def _exchange(self) -> Iterator[Sequence[memoryview]]:
-        request = self._codec.decode(self._stream)
-        self._stream.stop()
-        reply = self._service.handle(request)
-        if self._stream.loan:
-            self._stream.loan.answered = True
-        for chunk in _ending_small(self._codec.encode(reply)):
-            self._stream.start()
-            yield chunk
-            chunk.clear()  # an idle connection must not keep a block alive that the pool has let go
-
-    def _allocate(self, message: Message[Any], size: int) -> Buffer:
-        if size <= SMALL_BYTES:
-            if size > self._own.size:
-                self._own = allocate(size)
-            return self._own
-        pool = self._service.for_servers if isinstance(message, BETWEEN_SERVERS) else self._service.for_workers
-        self._stream.stop()
-        loan = self._stream.loan = pool.borrow(size, settings.DEFAULT_TIMEOUT)
-        self._stream.start()
-        return loan.block
-
-    def _give_back(self) -> None:
-        loan, self._stream.loan = self._stream.loan, None
-        if loan:
-            loan.pool.give_back(loan)
-
-
-def _ending_small(parts: Sequence[memoryview]) -> list[list[memoryview]]:
-    """The chunks of a reply, of which the last is small, because gRPC keeps that one until the next reply."""
-    if len(parts) == 1 and len(parts[0]) <= SMALL_BYTES:
-        return [list(parts)]
-    cut = list(chunks(parts))
-    if sum(map(len, cut[-1])) > SMALL_BYTES:
-        last = cut[-1].pop()
-        cut[-1].append(last[:-1])
-        cut.append([last[-1:]])
-    return cut
 
 
 class Listener:
@@ -115,9 +40,19 @@ class Listener:
     A request's buffers are lent: `handle` must copy what it keeps.
     """
 
-    def __init__(self, address: Address, handle: Handler, limit: Callable[[], int]) -> None:
-        self._handle = handle
-        self._service = Service(self._answer, limit, Pool(settings.buffers(), POOL_BYTES), Pool(sys.maxsize, 0))
+    def __init__(
+        self,
+        address: Address,
+        handle: Handler,
+        limit: Callable[[], int],
+        gate: Gate | None = None,
+        deadlines: Deadlines | None = None,
+    ) -> None:
+        self._handle, self._ping = handle, (deadlines or Deadlines(settings.DEFAULT_TIMEOUT)).ping
+        pools = Pool(settings.buffers(), POOL_BYTES), Pool(sys.maxsize, 0)
+        self._service = Service(self._answer, limit, gate or Gate(), *pools)
+        self.arrived = 0  # bytes, over all links
+        self._pinged: set[ServerConnection] = set()  # those over gRPC, which closes one whose far end has stopped
         self._tls = tls.configured()
         self._context = self._tls and self._tls.context(listening=True)
         self._connections: set[socket.socket] = set()
@@ -137,6 +72,14 @@ class Listener:
             self._grpc.start()
             self._open = stack.pop_all()
         self._acceptors = [spawn(self._accept, listening) for listening in self._sockets]
+
+    def uploads(self) -> list[Request[Any]]:
+        """The headers of the large pushes that are arriving."""
+        return list(self._service.uploads.copy().values())
+
+    def callers(self) -> set[str]:
+        """The instance ids of the processes that are known to be running, whether or not they send anything."""
+        return {connection.caller for connection in self._pinged.copy()}
 
     def close(self) -> None:
         self._closed.set()
@@ -163,7 +106,7 @@ class Listener:
             self._ports.shm = f"heteps-{secrets.token_hex(16)}"
             self._sockets.append(stack.enter_context(shared_memory.listen(self._ports.shm)))
         probes = {health.SERVICE: health.methods(self._closed, self._watchdog)}
-        self._grpc, port = rpc.bind(Address(host, address.port), self._tls, self._converse, probes)
+        self._grpc, port = rpc.bind(Address(host, address.port), self._tls, self._converse, probes, self._ping)
         self.address = Address(host, port)
 
     def _answer(self, request: Request[Any]) -> Answer[object]:
@@ -191,33 +134,37 @@ class Listener:
                 return
             who = "this machine" if local else connection.getpeername()[0]
             attach = (lambda: shared_memory.accept(connection)) if local else None
-            replies = self._converse(stream, who, lambda: hang_up(connection), attach, stream.drain)
-            for parts in stack.enter_context(closing(replies)):
-                stream.write(parts)
+            self._converse(stream, who, attach, stream.drain)
 
     def _converse(
         self,
-        stream: Readable,
+        stream: Duplex,
         who: str,
-        cut: Callable[[], object],
         attach: Callable[[], Buffer] | None = None,
         drain: Callable[[], None] | None = None,
-    ) -> Generator[Sequence[memoryview], None, None]:
-        """All that is written on one connection. `attach` maps its shared memory, and `drain` follows a refusal."""
-        with suppress(EOFError), self._watchdog.watching(stream, cut) as watched:
+    ) -> None:
+        """Serve one connection. `attach` maps its shared memory, and on a plain socket `drain` follows a refusal."""
+        watched = Watched(stream, self._count)
+        with suppress(EOFError), self._watchdog.watching(watched), ExitStack() as stack:
             if not self._unauthenticated.acquire(blocking=False):
                 return
             try:
-                if why := (yield from handshake.admit(watched, self._token)):
+                if why := handshake.admit(watched, self._token):
                     self._complain(who, why)
                     return
                 shared = attach() if attach else None
             finally:
                 self._unauthenticated.release()
-            watched.admitted = True
-            yield from ServerConnection(self._service, watched, shared).replies()
+            watched.admitted, connection = True, ServerConnection(self._service, watched, shared)
+            if not drain:
+                self._pinged.add(connection)
+                stack.callback(self._pinged.discard, connection)
+            connection.serve()
             if drain:
                 drain()
+
+    def _count(self, size: int) -> None:
+        self.arrived += size
 
     def _complain(self, who: str, why: str) -> None:
         if (who, why) not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:

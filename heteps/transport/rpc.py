@@ -2,9 +2,9 @@
 
 import queue
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -12,21 +12,25 @@ import grpc
 
 from heteps.config import settings
 from heteps.config.address import Address
-from heteps.protocol.codec import CHUNK_BYTES, Readable, chunks
+from heteps.protocol.codec import CHUNK_BYTES, chunks
 from heteps.transport.auth.tls import Tls
+from heteps.transport.clock import awake
+from heteps.transport.congestion import CONTROL_DSCP
 from heteps.transport.threads import DaemonExecutor, spawn
-from heteps.transport.watchdog import HANDSHAKE_SECONDS
+from heteps.transport.watchdog import HANDSHAKE_SECONDS, Duplex
 
-# Serves one connection: given its stream, the peer's host and a way to cut it, yields the chunks to write.
-Converse = Callable[[Readable, str, Callable[[], object]], Generator[Sequence[memoryview], None, None]]
+# Serves one connection, given its stream and the peer's host.
+Converse = Callable[[Duplex, str], object]
 # A method of a further service: from its requests to its replies.
 Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
 
 _SERVICE, _METHOD = "heteps.Server", "Exchange"
+_PING_MILLISECONDS = 500
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # by default two servers would share a port without an error
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a new attempt must not inherit the last one's back-off
+    ("grpc.dscp", CONTROL_DSCP),
 ]
 _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK_BYTES),
@@ -108,7 +112,9 @@ class GrpcStream(_ChunkReader):
                 chunk = self._incoming.get(timeout=seconds)
             except queue.Empty:
                 seconds = self._last_sent + self._timeout - time.monotonic()  # a large request may be on its way
-                if seconds <= 0:
+                if awake.stood_still(self._timeout):
+                    seconds = self._timeout
+                elif seconds <= 0:
                     raise TimeoutError from None
                 continue
             if isinstance(chunk, OSError):
@@ -117,25 +123,48 @@ class GrpcStream(_ChunkReader):
         return b""
 
 
+class _ServerStream(_ChunkReader):
+    """A server's end of the gRPC link."""
+
+    def __init__(self, chunks: Iterator[bytes], context: grpc.ServicerContext, send: Callable[[bytes], None]) -> None:
+        super().__init__(lambda: next(chunks, b""))
+        self._context, self._send = context, send
+
+    def write(self, parts: Sequence[memoryview]) -> None:
+        self._send(b"".join(parts))
+        if not self._context.is_active():
+            raise EOFError("the connection was closed")
+
+    def hang_up(self) -> None:
+        self._context.cancel()
+
+
 def bind(
-    address: Address, tls: Tls | None, converse: Converse, others: Mapping[str, Mapping[str, Method]]
+    address: Address, tls: Tls | None, converse: Converse, others: Mapping[str, Mapping[str, Method]], ping: float
 ) -> tuple[grpc.Server, int]:
-    """Make a gRPC server, not yet started, and return it with its port. `others` are further services, by name."""
+    """Make a gRPC server, not yet started, and return it with its port. `others` are further services, by name.
 
-    def exchange(chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    It closes a connection that leaves a ping unanswered for `ping` seconds.
+    """
+
+    def exchange(chunks: Iterator[bytes], context: grpc.ServicerContext, send: Any) -> Any:
         who = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-        replies = converse(_ChunkReader(lambda: next(chunks, b"")), who, context.cancel)
-        with suppress(grpc.RpcError), closing(replies):  # the caller may go at any time
-            for parts in replies:
-                yield b"".join(parts)
+        with suppress(grpc.RpcError):  # the caller may go at any time
+            converse(_ServerStream(chunks, context, send), who)
+        send(None)
 
+    # So it is given `send`, which any thread may call, as gRPC's own health service is.
+    vars(exchange)["experimental_non_blocking"] = True
     # Unary methods are served as streams too, which is the same on the wire: gRPC would await their request for ever.
     stream: Any = grpc.stream_stream_rpc_method_handler
+    services: dict[str, Mapping[str, Any]] = {_SERVICE: {_METHOD: exchange}, **others}
     handlers = [
         grpc.method_handlers_generic_handler(service, {name: stream(method) for name, method in methods.items()})
-        for service, methods in {_SERVICE: {_METHOD: exchange}, **others}.items()
+        for service, methods in services.items()
     ]
     options = [*(dict(_OPTIONS) | {"grpc.so_reuseport": int(settings.port_is_reserved())}).items(), *_SERVER_OPTIONS]
+    options += [("grpc.keepalive_time_ms", _PING_MILLISECONDS), ("grpc.http2.max_pings_without_data", 0)]
+    options += [(name, int(1000 * ping)) for name in ("grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")]
     server = grpc.server(cast(ThreadPoolExecutor, DaemonExecutor()), handlers, options=options)
     if tls:
         return server, server.add_secure_port(str(address), tls.server_credentials())

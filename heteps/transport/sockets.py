@@ -2,11 +2,13 @@
 
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from heteps.config.address import Address
 from heteps.protocol.codec import chunks
+from heteps.transport.clock import awake
+from heteps.transport.congestion import yield_if_queueing
 
 _DRAIN_BYTES = 64 << 10
 _AHEAD_BYTES = 4 << 10  # a shorter read takes this much, so that a header costs one system call
@@ -23,31 +25,57 @@ class SocketStream:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket = connection
         self._ahead = memoryview(b"")
+        self._congestion_settled = False
 
     def write(self, parts: Sequence[memoryview]) -> None:
-        if isinstance(self._socket, ssl.SSLSocket):  # which has no sendmsg
-            for chunk in chunks(parts):
-                self._socket.sendall(chunk[0] if len(chunk) == 1 else b"".join(chunk))
-            return
         if len(parts) == 1 and len(parts[0]) <= _AHEAD_BYTES:
             self._socket.sendall(parts[0])
-            return
-        left = list(parts)
+        elif isinstance(self._socket, ssl.SSLSocket):  # which has no sendmsg
+            for chunk in chunks(parts):
+                self._write(
+                    lambda left: self._socket.send(left[0]), chunk if len(chunk) == 1 else [memoryview(b"".join(chunk))]
+                )
+        else:
+            self._write(lambda left: self._socket.sendmsg(left[:_MOST_PARTS]), list(parts))
+
+    def readinto(self, target: memoryview, /) -> int | None:
+        while not (ahead := self._ahead):
+            try:
+                if len(target) >= _AHEAD_BYTES:
+                    return self._socket.recv_into(target)
+                ahead = memoryview(self._socket.recv(_AHEAD_BYTES))
+                break
+            except TimeoutError:
+                if not awake.stood_still(self._socket.gettimeout() or 0):
+                    raise
+        count = min(len(target), len(ahead))
+        target[:count], self._ahead = ahead[:count], ahead[count:]
+        return count
+
+    def _write(self, send: Callable[[list[memoryview]], int], left: list[memoryview]) -> None:
         while left:
-            sent = self._socket.sendmsg(left[:_MOST_PARTS])
+            self._congestion_settled = self._congestion_settled or yield_if_queueing(self._socket)
+            try:
+                sent = send(left)
+            except TimeoutError:
+                if self._has_heard() or awake.stood_still(self._socket.gettimeout() or 0):
+                    continue
+                raise
             while left and sent >= len(left[0]):
                 sent -= len(left.pop(0))
             if sent:
                 left[0] = left[0][sent:]
 
-    def readinto(self, target: memoryview, /) -> int | None:
-        if not (ahead := self._ahead):
-            if len(target) >= _AHEAD_BYTES:
-                return self._socket.recv_into(target)
-            ahead = memoryview(self._socket.recv(_AHEAD_BYTES))
-        count = min(len(target), len(ahead))
-        target[:count], self._ahead = ahead[:count], ahead[count:]
-        return count
+    def _has_heard(self) -> bool:
+        """Whether the peer has sent anything more, such as keepalives. It stays to be read."""
+        timeout, heard = self._socket.gettimeout(), b""
+        self._socket.setblocking(False)
+        with suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            while (more := self._socket.recv(_AHEAD_BYTES)) and len(heard := heard + more) < _AHEAD_BYTES:
+                pass
+        self._socket.settimeout(timeout)
+        self._ahead = memoryview(bytes(self._ahead) + heard)
+        return bool(heard)
 
     def drain(self) -> None:
         """Stop writing, and discard what still comes, so that a client in mid-request can read why it was refused."""
@@ -58,6 +86,9 @@ class SocketStream:
     def set_timeout(self, seconds: float) -> None:
         with suppress(OSError):  # closed, which the next read or write reports
             self._socket.settimeout(seconds)
+
+    def hang_up(self) -> None:
+        hang_up(self._socket)
 
     def close(self) -> None:
         hang_up(self._socket)

@@ -8,7 +8,7 @@ Raft stops for good once a majority is lost. A job with checkpoints does not: wh
 all that are silent, they and the survivors elect a leader by force, and that rolls the job back.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -50,8 +50,9 @@ class Election:
         self.last_status: Status | None = None  # from when it last was the leader
         self.state = ReplicatedState()
         self.term = 0
+        self.callers: Callable[[], Container[str]] = tuple  # the instance ids of processes that are connected here
         self._voted_for: str | None = None
-        self._heard = client.now()  # from a leader
+        self._heard = client.awake()  # from a leader
         self._changed = self.state.applied, client.now()  # the state's position, and when that was first seen
         self._journal: Entries = {}  # of a job that this server may have been in, before a restart
         self._newcomers: dict[str, None] = {}  # the addresses of servers that have looked for a leader in vain
@@ -89,7 +90,7 @@ class Election:
                 self._client.say("No worker has come, and the job that has its checkpoints here had already finished.")
                 self._take_journal()
             elif self.leader:
-                self.leader.tick()
+                self.leader.tick(self.callers())
                 self._client.announced = self.leader.coordinator.addresses()
                 self._tell_user(self.leader.coordinator, wait)
             yield TICK_SECONDS
@@ -97,12 +98,14 @@ class Election:
     def step_down(self) -> None:
         leader, self.leader = self.leader, None
         if leader:
-            self.last_status, self._heard = leader.coordinator.status(), self._client.now()
+            self.last_status, self._heard = leader.coordinator.status(), self._client.awake()
             leader.step_down()
 
     def on_locate(self, request: Request[Locate], respond: Respond[Location]) -> None:
         self._check_job(request.context)
         is_leader = bool(self.leader and self.leader.answers(request.context.instance_id))
+        if self.leader:
+            self.leader.coordinator.hear(request.context.instance_id, request.context.unreachable)
         pointer = None if self.leader else self._client.coordinator
         if request.message.server and not self.leader and len(self._newcomers) < _MOST_NEWCOMERS:
             self._newcomers[request.message.server] = None
@@ -165,7 +168,7 @@ class Election:
     def _run_in_vain(self) -> bool:
         """Whether this is a restart just after its job's end. It looks like a second run, until no worker comes."""
         timeout = self._client.deadlines.timeout
-        return self._client.now() - self._heard > max(timeout - _MARGIN_SECONDS, timeout / 2) and self._has_finished()
+        return self._client.awake() - self._heard > max(timeout - _MARGIN_SECONDS, timeout / 2) and self._has_finished()
 
     def _transferred(self, leader: Leader) -> Coroutine[bool]:
         self._client.announced = leader.coordinator.addresses()
@@ -179,13 +182,13 @@ class Election:
         diff = yield from self._client.attempt(poll)
         if isinstance(diff, StateDiff) and diff.end.term >= self.term and not self.leader:
             self._observe_term(diff.end.term)
-            self._heard, self._newcomers = self._client.now(), {}
+            self._heard, self._newcomers = self._client.awake(), {}
             if self.state.receive(diff) and (job := record.JOB.get(self.state.entries)) and job.transferee == self._id:
                 yield from self._campaign(self._voters(), transfer=True)
             return True
         job, voters = record.JOB.get(self.state.entries), record.VOTERS.get(self.state.entries) or []
         if job and job.ended is not None:  # nothing is left for another leader to do
-            if self._client.now() - self._heard > self._client.deadlines.silence:
+            if self._client.awake() - self._heard > self._client.deadlines.silence:
                 self._client.job_end = JobFailed(job.failure) if job.failure else JobEnded("The job has ended.")
         elif job and self._timed_out:
             if self._id in voters:
@@ -232,7 +235,7 @@ class Election:
     @property
     def _timed_out(self) -> bool:
         """Whether the election timeout has passed with no word from a leader."""
-        return not self.leader and self._client.now() - self._heard > self._client.deadlines.control / 2
+        return not self.leader and self._client.awake() - self._heard > self._client.deadlines.control / 2
 
     def _campaign(
         self, voters: Mapping[str, str], *, transfer: bool = False, gone: Collection[str] = ()
@@ -278,7 +281,7 @@ class Election:
         self._observe_term(ballot.term)
         if not up_to_date or self._voted_for not in (None, candidate):
             return False
-        self._voted_for, self._heard, self._client.coordinator = candidate, self._client.now(), None
+        self._voted_for, self._heard, self._client.coordinator = candidate, self._client.awake(), None
         return True
 
     def _observe_term(self, term: int) -> None:
@@ -290,6 +293,7 @@ class Election:
         self.term, self._voted_for = term, self._id
         self._client.coordinator = self._client.dialable(self._agent.info.address) if term > 1 else None
         self._events = job.events[-1].number if job.membership.started and job.events else 0
+        job.delay.raise_to(self._client.deadlines.delay, job.now)
         self.leader = Leader(job, term, self._id, self.state, self._checkpoints, self._client.now)
 
     def _tell_user(self, coordinator: Coordinator, wait: Wait) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +34,7 @@ class Leader:
         self._job, self._id, self._state, self._checkpoints, self._now = job, own_id, state, checkpoints, now
         self.coordinator = Coordinator(job, term, own_id, now())
         self._recorder = record.Recorder(job)
-        self._since = self._tried = now()
+        self._since = self._tried = self._ticked = now()
         self._uncommitted: deque[tuple[int, Respond[Any], Answer[object]]] = deque()  # each with the index it waits for
         self._followers: dict[Respond[StateDiff], tuple[LogPosition, float]] = {}  # their parked polls
         self._match_index: dict[str, int] = {}
@@ -54,7 +55,7 @@ class Leader:
     @property
     def lost_quorum(self) -> bool:
         """Whether a majority has been silent for so long that it may have elected another leader."""
-        now, timeout = self._now(), self._job.config.deadlines.bulk
+        now, timeout = self._ticked, self._job.deadlines.bulk
         near = [v for v in self._voters if v == self._id or now - self._heard.get(v, self._since) <= timeout]
         return bool(self._voters) and 2 * len(near) <= len(self._voters) and self._job.ended is None
 
@@ -63,19 +64,22 @@ class Leader:
         return self._job.transferee in (None, instance_id)
 
     def serve_follower(self, follower: str, poll: Follow, respond: Respond[StateDiff]) -> None:
-        self.coordinator.hear_follower(follower, busy=poll.busy)
+        self.coordinator.hear(follower, busy=poll.busy)
         self._heard[follower] = self._now()
         if poll.applied.term == self._state.applied.term:
             self._match_index[follower] = max(poll.applied.last_index, self._match_index.get(follower, 0))
         self._followers[respond] = poll.received, self._now()
         self.commit([])
 
-    def tick(self) -> None:
+    def tick(self, connected: Container[str] = ()) -> None:
         now = self._now()
+        gap, self._ticked = now - self._ticked, now
+        if gap > self._job.config.deadlines.control / 4:  # this server has stood still, and could hear nobody
+            self._since, self._heard = self._since + gap, {v: min(at + gap, now) for v, at in self._heard.items()}
         if not self.transferring:
             if now - self._tried > _REOPEN_SECONDS:
                 self._open_folder()
-            self.commit(self.coordinator.tick(now))
+            self.commit(self.coordinator.tick(now, connected))
         heartbeat = min(PARK_SECONDS, self._job.config.deadlines.control / 5)  # well short of the election timeout
         self._answer_followers([respond for respond, (_, at) in self._followers.items() if now - at >= heartbeat])
 

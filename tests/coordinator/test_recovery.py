@@ -116,7 +116,7 @@ def test_pushes_outside_an_epoch_count_once_through_the_loss_of_a_server(victim,
     def script(worker):
         yield from worker.declare()
         worker.buffers.gradients[0][:] = 1
-        for _ in range(100):
+        for _ in range(200):
             yield from worker.exchange.apply(Update(1.0, 8))
         return (yield from worker.counts())
 
@@ -124,7 +124,7 @@ def test_pushes_outside_an_epoch_count_once_through_the_loss_of_a_server(victim,
     workers = [job.worker(name, script) for name in PAIR]
     job.at(0.4, lambda: job.servers[victim].kill() if how == "kill" else job.servers[victim].process.terminate())
     assert any(victim in event["text"] for event in job.run()["events"])
-    np.testing.assert_array_equal(workers[0].result, 200)
+    np.testing.assert_array_equal(workers[0].result, 400)
 
 
 def test_no_malformed_copy_of_a_request_harms_the_job():

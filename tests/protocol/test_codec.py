@@ -161,7 +161,7 @@ def test_a_truncated_request_is_never_handed_on():
     ("data", "words"),
     [
         (b"GET / HTTP/1.1\r\n", "not a heteps message"),
-        (frame([], length=2**31), "over the limit of 16,777,216"),
+        (frame([], length=2**30), "over the limit of 16,777,216"),
         (frame([], version=99), "Install the same heteps"),
         (frame(b"\xc1"), "malformed"),
         (frame(b"\x91" * 5000), "malformed"),

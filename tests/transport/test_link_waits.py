@@ -76,8 +76,9 @@ def test_a_new_timeout_applies_to_the_next_call(kind: str, stall: Stall) -> None
     assert isinstance(error, LinkError) and "has not answered for 0.1 s" in str(error)
 
 
-def test_opening_does_not_wait_out_the_timeout_for_a_silent_peer() -> None:
-    with socket.create_server(ANY_PORT) as silent, pytest.raises(LinkError, match="has not answered for 3 s"):
+def test_opening_does_not_wait_out_the_timeout_for_a_silent_peer(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("heteps.transport.dial.OPENING_SECONDS", 1.0)
+    with socket.create_server(ANY_PORT) as silent, pytest.raises(LinkError, match="has not answered for 1 s"):
         fastest_link("s-0", Address(*silent.getsockname()), DEADLINE, None, None)
 
 

@@ -1,6 +1,6 @@
-import io
 import math
 import weakref
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from heteps.errors import LinkError
 from heteps.transport.pool import Pool
-from heteps.transport.watchdog import Watched
+from heteps.transport.threads import DaemonExecutor
+from heteps.transport.watchdog import Timer, cut_overdue
+from tests.support.commands import DEADLINE, until
 
 
 @given(st.lists(st.integers(1, 100) | st.none(), max_size=40))
@@ -39,11 +41,24 @@ def test_a_block_is_used_again_but_never_lent_twice():
 
 def test_a_cut_connection_loses_its_block_only_once_nothing_writes_to_it():
     pool, cuts = Pool(1, 0), []
-    watched = Watched(io.BytesIO(), lambda: cuts.append(True))
+    watched = Timer(lambda: cuts.append(True))
     watched.loan = pool.borrow(100, 0)
-    watched.cut_if_overdue(math.inf)
+    cut_overdue({watched}, math.inf)
     with pytest.raises(LinkError):
         pool.borrow(100, 0)
     watched.loan.answered = True
-    watched.cut_if_overdue(math.inf)
+    cut_overdue({watched}, math.inf)
     assert cuts and pool.borrow(100, 0).block is watched.loan.block
+
+
+@pytest.mark.parametrize(("silences", "cut"), [((6, 6), [0, 1]), ((6, 1), []), ((31, 1), [0])])
+def test_a_slow_caller_hogs_its_block_only_if_no_other_makes_progress(silences, cut):
+    pool, cuts = Pool(2, 0), []
+    timers = [Timer(partial(cuts.append, index)) for index in range(2)]
+    for timer, silence in zip(timers, silences, strict=True):
+        timer.admitted, timer.loan, timer.since = True, pool.borrow(100, 0), 100 - silence
+    waiting = DaemonExecutor().submit(pool.borrow, 100, DEADLINE)
+    until(lambda: pool.waiting)
+    cut_overdue(set(timers), 100)
+    pool.give_back(timers[0].loan)
+    assert sorted(cuts) == cut and waiting.result(DEADLINE)

@@ -1,7 +1,9 @@
 """Failure detection: what it means for the job when a member joins, falls silent, leaves or comes back."""
 
+import math
 from collections.abc import Callable, Collection
 
+from heteps.config.deadlines import Deadlines
 from heteps.config.job import VOTERS
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
@@ -14,16 +16,20 @@ _MOST_DOUBLINGS = 6
 
 
 class FailureDetector:
-    """A timeout-based failure detector, with the joins and departures that it must tell from failures.
+    """A failure detector by timeouts, with the joins and departures that it must tell from failures.
 
+    The timeouts grow with the gaps between a member's messages, up to a limit, so a full link is no failure.
     `on_server_lost` is called when a server has gone, since whatever the servers were doing is then in doubt.
     """
 
     def __init__(self, job: Job, on_server_lost: Callable[[], None]) -> None:
         self._job, self._members, self._on_server_lost = job, job.membership, on_server_lost
-        self._deadlines = job.config.deadlines
         self._last_join = job.now
         self._pending_joins: dict[str, float] = {}  # servers that have asked to join, and when
+
+    @property
+    def _deadlines(self) -> Deadlines:
+        return self._job.deadlines
 
     def join(self, message: Join, sender: Context) -> Member | None:
         """Admit a new member, or take back a known one. None means that it must wait."""
@@ -52,10 +58,20 @@ class FailureDetector:
         """A worker that cannot reach a server which answers the others is of no use, so it counts as silent."""
         job, server = self._job, self._members.members.get(unreachable or "")
         if job.rollback or not (server and server.live and self._fresh(server)):
+            (member.delay if member.info.role == "worker" else job.delay).observe(job.now - member.seen, job.now)
             member.seen = job.now
         if member.name in self._members.expected and member.incarnation <= job.outdated:  # it is yet to notice
             self._members.expected[member.name] = job.now
             job.no_workers_since = job.no_workers_since and job.now
+
+    def discount(self, seconds: float) -> None:
+        """Move every deadline on, since the coordinator itself has stood still for so long."""
+        job, members = self._job, self._members
+        for member in members.members.values():
+            member.seen += seconds
+        self._last_join += seconds
+        members.expected = {name: since + seconds for name, since in members.expected.items()}
+        job.no_workers_since = None if job.no_workers_since is None else job.no_workers_since + seconds
 
     def leave(self, member: Member, *, declined: bool = False) -> None:
         """Take a member's departure. `declined` says that its script passed over a chief's work before it was chief."""
@@ -121,19 +137,27 @@ class FailureDetector:
             job.note(f"{name} has not started again in {timeout:g} s.")
         for member in [m for m in members.members.values() if m.live and not self._fresh(m)]:
             silent = job.now - member.seen
-            # A step that stops the heartbeat too must not be cut short every time.
-            allowed = self._deadlines.silence * 2 ** min(max(member.failed_rejoins - 1, 0), _MOST_DOUBLINGS)
+            allowed = self._allowed_silence(member)
             if silent > allowed and not members.started:
                 members.lose(member)
             elif silent > allowed and member.info.role == "worker" and not self._is_last_needed(member):
-                self.lose(member, f"has not answered for {allowed:g} s, so its examples go to the others")
-            elif silent > timeout:
+                self.lose(member, f"has not answered for {math.floor(silent)} s, so its examples go to the others")
+            elif silent > timeout and allowed < math.inf:
                 job.end(
                     f"{member.name} (process {member.info.pid} on {member.info.host}) has not "
                     f"answered for {timeout:g} s. Run the job again, {_ADVICE}."
                 )
         if members.started and job.ended is None:
             self._check_servers()
+
+    def _allowed_silence(self, member: Member) -> float:
+        """A script may keep Python so busy that no heartbeat is sent. Its connection then still answers pings."""
+        job, deadlines = self._job, self._deadlines
+        if member.connected and member.info.role == "worker" and job.now - member.reported > deadlines.control:
+            return math.inf
+        deadlines = deadlines._replace(delay=max(deadlines.delay, member.delay.at(job.now)))
+        # One that is lost again and again before it can push may only be too slow for the deadline.
+        return deadlines.lost * (1 << min(max(member.failed_rejoins - 1, 0), _MOST_DOUBLINGS))
 
     def _refuse_serving(self, member: Member) -> None:
         if member.info.role == "server" and member.live and self._job.ended is None:
@@ -196,7 +220,7 @@ class FailureDetector:
     def _check_servers(self) -> None:
         """Silent servers are lost only if nothing goes with them. Otherwise the job waits for their return."""
         job, deadlines, servers = self._job, self._deadlines, self._members.servers()
-        limit = deadlines.control if job.config.copies > 1 else deadlines.silence
+        limit = deadlines.control if job.config.copies > 1 else deadlines.lost
         gone = [server for server in servers if job.now - server.seen > limit]
         why = "has stopped answering"
         if any(server not in gone and not self._fresh(server) for server in servers):

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from heteps.config import devices
 from heteps.config.cluster import Cluster, Group, ServerGroup, WorkerGroup
+from heteps.config.deadlines import DelayEstimate
 from heteps.coordinator.placement.dense import FIRST_GPU, Capacity
 from heteps.errors import HetepsError, NeedsGpu, suggestion
 from heteps.protocol.messages.commands import Fence
@@ -43,6 +44,8 @@ class Member(Struct, dict=True, eq=False):
 
     def __post_init__(self) -> None:
         self.seen = 0.0
+        self.delay = DelayEstimate()  # of a worker's link
+        self.connected = False  # whether its process keeps a connection to the coordinator alive
         self.reported = 0.0  # when its statistics last came
         self.told = False  # whether it has heard of the job's end
         self.collective = -1  # the last one that it has reached

@@ -31,7 +31,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
     now = job.now if job.ended is None else job.ended
     training = 0.0 if job.ended is None else _training_seconds(job)
     live = [member for member in (*servers, *workers) if member.live and job.ended is None]
-    heard = {member.name for member in live if job.now - member.seen <= job.config.deadlines.control}
+    heard = {member.name for member in live if job.now - member.seen <= job.deadlines.control}
     status = Status(
         name=job.config.cluster.name,
         state=state,

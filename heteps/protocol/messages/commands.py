@@ -109,7 +109,7 @@ class OpenPlan(Struct, tag=True):
 
 
 class PausePushes(Struct, tag=True):
-    """A command to refuse pushes beyond some marks, and to report each shard's state."""
+    """A command to hold pushes beyond some marks, and to report each shard's state."""
 
     allowed: Marks = {}
 
@@ -165,6 +165,8 @@ class PausedShard(Struct):
     state: ShardState
     marks: Marks
     in_round: bool
+    uploads: Marks = {}  # the pushes that are arriving, or have arrived and are held
+    arrived: float = 0.0  # the bytes that its server has received so far
 
 
 class EpochReport(Struct):

@@ -13,12 +13,13 @@ import hmac
 import os
 import secrets
 import struct
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable
 
 from heteps.config import settings
 from heteps.errors import ProtocolError
-from heteps.protocol.codec import MAGIC, VERSION, Readable, read_exactly
+from heteps.protocol.codec import MAGIC, VERSION, read_exactly
 from heteps.transport.link import Stream
+from heteps.transport.watchdog import Watched
 
 _OPENING = struct.Struct("<4sH")  # the same in every version, so that any two can name their difference
 _NONCE_BYTES = 32
@@ -58,11 +59,11 @@ def greet(stream: Stream, peer: str, find_token: Callable[[], str | None]) -> No
         raise ProtocolError(f"{peer} {_TOLD_TO_CALLER.get(verdict, _TOLD_TO_CALLER[_DIFFERENT])}")
 
 
-def admit(stream: Readable, token: str | None) -> Generator[Sequence[memoryview], None, str | None]:
-    """Run the listener's side: yield what is to be written, and return the reason for a refusal, if any."""
+def admit(stream: Watched, token: str | None) -> str | None:
+    """Run the listener's side. Returns the reason for a refusal, if any."""
     magic, version = _OPENING.unpack(read_exactly(stream, _OPENING.size))
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    yield [memoryview(_OPENING.pack(MAGIC, VERSION) + nonce)]
+    stream.write([memoryview(_OPENING.pack(MAGIC, VERSION) + nonce)])
     if magic != MAGIC:
         return "it does not speak heteps's protocol"
     if version != VERSION:
@@ -70,10 +71,10 @@ def admit(stream: Readable, token: str | None) -> Generator[Sequence[memoryview]
     nonces = bytes(read_exactly(stream, _NONCE_BYTES)) + nonce
     has_token, proof = _PROOF.unpack(read_exactly(stream, _PROOF.size))
     if hmac.compare_digest(proof, _sign(token, b"caller", nonces)):
-        yield [memoryview(_PROOF.pack(_ADMITTED, _sign(token, b"listener", nonces)))]
+        stream.write([memoryview(_PROOF.pack(_ADMITTED, _sign(token, b"listener", nonces)))])
         return None
     verdict = _LISTENER_HAS_NONE if not token else _DIFFERENT if has_token else _CALLER_HAS_NONE
-    yield [memoryview(_PROOF.pack(verdict, b""))]
+    stream.write([memoryview(_PROOF.pack(verdict, b""))])
     return _TOLD_TO_LISTENER[verdict]
 
 

@@ -9,7 +9,19 @@ from tests.support.scripted_jobs import EXAMPLES, NAMES, UNEQUAL, ScriptedJob
 
 # The record must have every attribute of a job but those that the next leader rebuilds.
 PARTS = {"membership", "epochs", "history"}  # which are compared piece by piece
-REBUILT = {"sizer", "tallies", "gauges", "changes", "dirty", "drawn", "now", "revision", "report", "_gathering"}
+REBUILT = {
+    "sizer",
+    "tallies",
+    "gauges",
+    "changes",
+    "dirty",
+    "drawn",
+    "now",
+    "revision",
+    "report",
+    "delay",
+    "_gathering",
+}
 MEMBERSHIP_REBUILT = {"_by_id", "resumed"}
 LAGGING = {"pushes", "batch_sizes"}  # figures for the report, which go along with the next change
 

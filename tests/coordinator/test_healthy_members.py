@@ -1,0 +1,110 @@
+"""Slow links, long queues, slow backups and a suspended job lose nobody, and waste no upload."""
+
+import numpy as np
+import pytest
+
+from heteps.protocol.messages.shards import Push, Replicate
+from heteps.servers.shard import replication
+from heteps.testing import Fault, SimulatedCluster, network
+from tests.support.counting import assert_counted, marks
+from tests.support.simulated_jobs import BATCH, count
+
+
+def shape(servers, workers):
+    return {"servers": {"s": {"replicas": servers, "share": 1}}, "workers": {"w": {"replicas": workers}}}
+
+
+def train(job, megabytes, batches):
+    examples = batches * BATCH
+    weights = {"counts": np.zeros((round(megabytes * 1e6 / 4 / examples), examples))}
+    result = job.train(marks, weights, examples, learning_rate=BATCH, batch_size=BATCH, correction="none")
+    assert_counted(result.weights["counts"], 1, 1e-3)
+    return result
+
+
+def texts(result):
+    return [event["text"] for event in result.report["events"]]
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """Each push and each entry of a log whose bytes have set out, with the time."""
+    seen, transmit = [], network.Call._transmit
+
+    def note(call, sender, receiver, parts, *, reply):
+        if not reply and isinstance(call._message, Push | Replicate) and len(parts) > 1:
+            seen.append((call._message, sender.loop.now))
+        transmit(call, sender, receiver, parts, reply=reply)
+
+    monkeypatch.setattr(network.Call, "_transmit", note)
+    return lambda kind: [time for message, time in seen if isinstance(message, kind)]
+
+
+# A queue that fills within a few round trips, until a message waits up to 2 s each way.
+QUEUE = [Fault("delay", at=3 + step, by=by) for step, by in enumerate((0.1, 0.11, 0.2, 0.4, 0.41, 0.78))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_behind_a_long_queue_nobody_is_lost_or_deposed(seed):
+    result = count(SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=QUEUE), examples=1600, epochs=1)
+    assert_counted(result.weights["counts"], 1, 1e-3)
+    assert texts(result) == [] and result.seconds > 60
+
+
+@pytest.mark.parametrize("kind", ["kill", "pause"])
+@pytest.mark.parametrize("victim", ["w-1", "s-1"])
+def test_and_a_real_death_is_still_seen_within_10_s(victim, kind):
+    job = SimulatedCluster(shape(3, 3), copies=2, speed=80, faults=[*QUEUE, Fault(kind, victim, at=30)])
+    first, *_ = count(job, examples=1600, epochs=1).report["events"]
+    assert first["text"].startswith(f"{victim} has ") and 30 < first["seconds"] < 40 + 2  # its last message is late too
+
+
+def test_many_senders_to_one_thin_link_upload_each_push_once(uploads):
+    result = train(SimulatedCluster(shape(1, 32), bandwidth={"s": "20Mbit"}), megabytes=2, batches=64)
+    assert texts(result) == [] and len(uploads(Push)) == 64
+
+
+def test_a_slow_backup_slows_its_workers_and_the_log_stays_short(uploads, monkeypatch):
+    longest, add = [0], replication.ReplicationLog._add
+
+    def note(log, *arguments):
+        add(log, *arguments)
+        longest[0] = max(longest[0], sum(bool(entry.request.buffers) for entry in log.entries))
+
+    monkeypatch.setattr(replication.ReplicationLog, "_add", note)
+    monkeypatch.setattr(replication, "_FULL_BYTES", 1)
+    slow = Fault("delay", "s-1", op="copy", by=1.2)
+    result = train(SimulatedCluster(shape(3, 16), copies=2, silence=3, faults=[slow]), megabytes=0.2, batches=96)
+    assert texts(result) == [] and longest[0] == replication._FULL_WRITES
+    assert len(uploads(Push)) == 3 * 96
+
+
+def test_replication_is_pipelined():
+    """Entry by entry, a round trip between the servers would allow 10 pushes a second."""
+    job = SimulatedCluster(shape(3, 8), copies=2, delay={"s": 0.05, "w": 0.0})
+    result = train(job, megabytes=0.1, batches=200)
+    assert 200 / result.report["epochs"][0]["seconds"] > 20
+
+
+def test_a_push_that_is_held_for_a_checkpoint_is_not_uploaded_again(uploads):
+    job = SimulatedCluster(shape(2, 4), bandwidth={"s": "100Mbit"}, checkpoint_every=2, jitter=0.5, speed=40)
+    result = train(job, megabytes=4, batches=60)
+    assert result.report["checkpoints"]["written"] > 4 and texts(result) == []
+    assert len(uploads(Push)) == 2 * 60
+
+
+@pytest.mark.parametrize("at", [4.0, 4.7, 5.4])
+def test_a_drain_wastes_no_upload(at, uploads):
+    job = SimulatedCluster(shape(2, 6), bandwidth={"s": "100Mbit"}, faults=[Fault("drain", "s-1", at=at)])
+    result = train(job, megabytes=5, batches=48)
+    (moved,) = [event for event in result.report["events"] if "were held" in event["text"]]
+    before = sum(time < moved["seconds"] for time in uploads(Push))
+    assert before // 2 + len(uploads(Push)) - before == 48
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(copies):
+    everyone = Fault("pause", ["s", "w"], at=2, seconds=100)
+    result = count(SimulatedCluster(shape(3, 3), copies=copies, speed=80, timeout=5, faults=[everyone]), examples=800)
+    assert_counted(result.weights["counts"], 2, 1e-3)
+    assert texts(result) == [] and result.fired[everyone] == 6
