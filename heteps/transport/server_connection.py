@@ -10,16 +10,18 @@ from typing import Any
 
 from heteps.config import settings
 from heteps.errors import HetepsError
-from heteps.protocol.codec import PROCEED, ServerCodec, chunks
+from heteps.protocol.codec import CHUNK_BYTES, PROCEED, ServerCodec, chunks
 from heteps.protocol.memory import Buffer, allocate
 from heteps.protocol.messages.base import Failure, Message, Request
 from heteps.protocol.messages.shards import Fetch, FetchCheckpoint, Replicate
+from heteps.transport.congestion import SLOW_WRITE_SECONDS
 from heteps.transport.pool import Pool
 from heteps.transport.runner import Handler
 from heteps.transport.watchdog import Watched
 
 SMALL_BYTES = 256 << 10  # a request up to this size has its connection's own memory, and never waits
 BETWEEN_SERVERS = (Replicate, Fetch, FetchCheckpoint)
+_SLOW_BYTES = 128 << 10  # written at once on a slow link, so that a reply can soon give way
 _TRICKLE_BYTES = 4 << 10
 _TRICKLE_SECONDS = 0.1
 
@@ -80,6 +82,7 @@ class ServerConnection:
         self._stream = stream
         self._codec = ServerCodec(service.limit, shared, self._allocate)
         self._own = allocate(0)
+        self._slow = False
         self.caller = ""
 
     def serve(self) -> None:
@@ -131,12 +134,14 @@ class ServerConnection:
         precedence, moves = self._service.precedence, isinstance(message, Fetch) and message.snapshot is None
         with precedence.taken() if moves else nullcontext():
             for chunk in _ending_small(parts):
-                while not moves and precedence.applies and sum(map(len, chunk)) > 16 * _TRICKLE_BYTES:
-                    first = chunk.pop(0)
-                    self._stream.write([first[:_TRICKLE_BYTES]])
-                    chunk[:0] = [first[_TRICKLE_BYTES:]] if len(first) > _TRICKLE_BYTES else []
-                    time.sleep(_TRICKLE_SECONDS)
-                self._stream.write(chunk)
+                while chunk:
+                    trickles = precedence.applies and not moves
+                    size = _TRICKLE_BYTES if trickles else _SLOW_BYTES if self._slow else CHUNK_BYTES
+                    started = time.monotonic()
+                    self._stream.write(_take(chunk, size))
+                    self._slow = self._slow or time.monotonic() - started > SLOW_WRITE_SECONDS
+                    if trickles:
+                        time.sleep(_TRICKLE_SECONDS)
 
     def _allocate(self, message: Message[Any], size: int) -> Buffer:
         if size <= SMALL_BYTES:
@@ -152,6 +157,17 @@ class ServerConnection:
         if loan:
             self._service.uploads.pop(self, None)
             loan.pool.give_back(loan)
+
+
+def _take(parts: list[memoryview], size: int) -> list[memoryview]:
+    """Remove so many bytes from the front of `parts`, or all that there are, and return them."""
+    taken = []
+    while parts and size:
+        first = parts.pop(0)
+        taken.append(first[:size])
+        parts[:0] = [first[size:]] if len(first) > size else []
+        size -= len(taken[-1])
+    return taken
 
 
 def _ending_small(parts: Sequence[memoryview]) -> list[list[memoryview]]:

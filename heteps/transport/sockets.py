@@ -2,13 +2,14 @@
 
 import socket
 import ssl
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from heteps.config.address import Address
 from heteps.protocol.codec import chunks
 from heteps.transport.clock import awake
-from heteps.transport.congestion import yield_if_queueing
+from heteps.transport.congestion import CongestionControl
 
 _DRAIN_BYTES = 64 << 10
 _AHEAD_BYTES = 4 << 10  # a shorter read takes this much, so that a header costs one system call
@@ -25,7 +26,7 @@ class SocketStream:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket = connection
         self._ahead = memoryview(b"")
-        self._congestion_settled = False
+        self._congestion = CongestionControl(connection)
 
     def write(self, parts: Sequence[memoryview]) -> None:
         if len(parts) == 1 and len(parts[0]) <= _AHEAD_BYTES:
@@ -54,13 +55,15 @@ class SocketStream:
 
     def _write(self, send: Callable[[list[memoryview]], int], left: list[memoryview]) -> None:
         while left:
-            self._congestion_settled = self._congestion_settled or yield_if_queueing(self._socket)
+            started = time.monotonic()
             try:
                 sent = send(left)
             except TimeoutError:
                 if self._has_heard() or awake.stood_still(self._socket.gettimeout() or 0):
                     continue
                 raise
+            if sent > _AHEAD_BYTES:
+                self._congestion.after_write(started)
             while left and sent >= len(left[0]):
                 sent -= len(left.pop(0))
             if sent:
