@@ -74,7 +74,7 @@ class Backend(Protocol):
         """The training data, if it is one of the framework's own datasets."""
 
     def batches(self, data: Any) -> Callable[[], Iterator[Any]] | None:
-        """For one of the framework's datasets, a function that starts the same pass each time and leaves no trace."""
+        """For one of the framework's datasets, a function that starts the same pass through it each time."""
 
     def lookup_checksum(self, value: Any) -> int | None:
         """A checksum of all entries, in any order, if the value is one of the framework's lookup tables."""

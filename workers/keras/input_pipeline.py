@@ -93,8 +93,7 @@ class InputPipeline:
             own = Fingerprint(sampling.of_layers(backend, private.layers(model)))
             own.files = sampling.of_files(source.files) if source.files else None
             with self.streams.own():
-                own.training = sampling.of_training(backend, arguments, source, loads=loads)
-                own.validation = sampling.of_validation(backend, arguments, loads=loads)
+                own.training, own.validation = sampling.of_data(backend, arguments, source, loads=loads)
             self.check = check.DataCheck(self._connection, own)
         return self.check.encoded
 
@@ -119,7 +118,7 @@ class InputPipeline:
         signature.examples, signature.nominal, signature.unit = size, source.nominal, source.unit
         if self._offset:
             return 0, None
-        return source.seed(), source.order_checksum() if self._compare_orders else None
+        return source.prepare(), source.order_checksum() if self._compare_orders else None
 
     def begin(self, epoch: Epoch) -> None:
         """Wind the source to the start of an epoch that has opened."""

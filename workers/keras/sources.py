@@ -48,20 +48,19 @@ class Source:
     _nested: Any
     _view: View
 
-    def seed(self) -> int:
-        """What this worker proposes for the next pass through the data. The chief's counts."""
+    def prepare(self) -> int:
+        """Get ready for the next pass through the data, and propose a seed for its order."""
         return random.getrandbits(32)
 
     def restart(self, seed: int) -> None:
-        """Start a pass through the data, in the order that every worker has for this seed."""
-        raise NotImplementedError
+        """Start that pass, with the chief's seed."""
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
         """The batch at these positions, or None after the data's end. This worker's lease goes on to `until`."""
         raise NotImplementedError
 
     def order_checksum(self) -> int | None:
-        """A number, taken before a restart, that differs between workers if their orders do."""
+        """A number, taken once a pass is prepared, that differs between workers if their orders do."""
         return None
 
     def pause(self) -> None:
@@ -225,12 +224,12 @@ class SequentialSource(BatchedSource):
     """The base class of data that has no index. Every worker reads all of it, and keeps its own batches."""
 
     kept_bytes = 64 << 20  # of the latest batches, for a lease that another worker did not finish
-    opened_with = 0  # the seed of the open pass
     first_seconds = 0.0  # that the first batch took
     _reader: BatchReader
+    _started = False  # whether its first pass has
 
     def peek(self, number: int) -> Arrays | None:
-        """A batch of the first pass, before that has started. None after its end."""
+        """A batch of the open pass, with no lease. None after its end."""
         started, found = time.monotonic(), self._reader.batch(number)
         self.first_seconds = self.first_seconds or time.monotonic() - started
         return found[0] if found else None
@@ -260,15 +259,12 @@ class GeneratorSource(SequentialSource):
             self._begin_with(super().peek(0))
             drawn = {name for name, _ in randomness.checksums(self._streams).items() - before.items()}
         randomness.branch("after a generator", drawn)  # or the next one would draw the same batches
-        self._started = False
 
-    def seed(self) -> int:
-        return 0
-
-    def restart(self, seed: int) -> None:
+    def prepare(self) -> int:
         if self._started:  # it has run out, even if this worker has not read that far
             self._reader.close()
         self._started = True
+        return 0
 
     def peek(self, number: int) -> Arrays | None:
         with randomness.continued(self._streams):

@@ -83,7 +83,7 @@ class _DatasetEpoch:
     """The latest iteration over one distributed dataset. Its methods are the predicates of the dataset's filters."""
 
     def __init__(self, datasets: DistributedDatasets, number: int, shuffles: Shuffles | None) -> None:
-        """Only a dataset that the workers share has `shuffles`. Each iteration then has the chief's order."""
+        """Only a dataset that the workers share has `shuffles`. An iteration then has one order on all of them."""
         self.number = number
         self.order: int | None = None
         self.metrics: dict[str, Any] = {}  # as they stood at the start
@@ -97,10 +97,10 @@ class _DatasetEpoch:
             if (other := datasets.open) and other is not self:
                 other._zipped = other._steps_before == self._loop.steps
             datasets.close_epoch()
-            own = self._shared.next_order() if self._shared else 0
-            chiefs = self._loop.barrier(f"the start of distributed dataset {self.number}", Payload(seed=own)).chief.seed
+            self._loop.barrier(f"the start of distributed dataset {self.number}")
             if self._shared:
-                self._shared.set(chiefs if Shuffles.is_order(chiefs) else own)
+                self._shared.rewind()
+                self._shared.advance()
             datasets.open, self.metrics, self._zipped = self, self._loop.scope.metric_state(), False
             self._stream, self._steps_before = datasets.connection.worker.collectives, self._loop.steps
             self._sequence, self._mine, self._at = 0, -1, -1

@@ -11,7 +11,6 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
 _SAMPLES_A_DRAW = 2  # an iterator takes two seeds
-_MOST_READ_BUFFER = 10_000  # elements. Reading a shuffle's state takes 6 microseconds for each, and more beyond this
 
 
 class OperationSeeds:
@@ -77,15 +76,8 @@ def reshuffles(stage: Any) -> bool:
     return bool(getattr(stage, "_reshuffle_each_iteration", False) or getattr(stage, "_rerandomize", False))
 
 
-def draws(stage: Any) -> int | None:
-    """How often a stage that reshuffles has drawn seeds, or None if that takes too long to find. This draws too."""
-    if not 0 < int(getattr(stage, "_buffer_size", 1)) <= _MOST_READ_BUFFER:
-        return None
-    return _values(_part(_saved(stage)[0]))[0] // _SAMPLES_A_DRAW - 1
-
-
 def set_draws(stage: Any, count: int) -> None:
-    """Have a stage go on as after `count` draws. A restored iterator resets what all the stage's iterators share."""
+    """Have a stage that reshuffles go on as after `count` draws. Restoring one iterator does that."""
     part, values, rest = _template(shuffles=hasattr(stage, "_buffer_size"))
     edited = tensor_pb2.VariantTensorDataProto(type_name=part.type_name, metadata=part.metadata)
     edited.tensors.extend(tf.make_tensor_proto(value, tf.int64) for value in (count * _SAMPLES_A_DRAW, *values[1:]))
@@ -100,7 +92,8 @@ def _template(*, shuffles: bool) -> tuple[Any, Sequence[int], Sequence[Any]]:
     """The state of an iterator that has read nothing: its first part, the values in that, and the other parts."""
     datasets = tf.data.Dataset
     stage = datasets.range(1).shuffle(1, 1) if shuffles else datasets.random(1, rerandomize_each_iteration=True)
-    first, *rest = tf.unstack(_saved(stage))
+    iterator = _iterator(stage)
+    first, *rest = tf.unstack(tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource))
     return _part(first), _values(_part(first)), rest
 
 
@@ -111,14 +104,6 @@ def _iterator(stage: Any) -> Any:
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
     return iter(stage.with_options(options))
-
-
-def _saved(stage: Any) -> Any:
-    iterator = _iterator(stage)
-    ignore_python = 1
-    return tf.raw_ops.SerializeIterator(
-        resource_handle=iterator._iterator_resource, external_state_policy=ignore_python
-    )
 
 
 def _part(variant: Any) -> Any:

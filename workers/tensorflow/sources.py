@@ -42,62 +42,47 @@ class _TensorSource(SequentialSource):
 
 
 class DatasetSource(_TensorSource):
-    """A tf.data.Dataset of batches. The seed of a pass is the order of its shuffles on the chief."""
+    """A tf.data.Dataset of batches. Each pass has one order, on every worker and however often it is opened."""
 
     def __init__(self, view: View, arguments: FitArguments) -> None:
         super().__init__(view, arguments)
         self._shuffles = Shuffles(self._data)
         # Such a generator runs in TensorFlow's threads, ahead of the batch that is wanted.
         self.draws_from = randomness.SCRIPTS if private_random.runs_a_generator(self._data) else ()
-        self._proposed = self._shuffles.next_order()
-        self._passes = 0
-        self._checksum: int | None = None
-        self._open(self._proposed)
+        self._open()
         self._begin_with(self.peek(0))
         count = int(self._data.cardinality())
         self.length = count * self.reference if count > 0 else None
         self.cut = "given" if _has_fixed_shapes(self._data) else "whole"
 
-    def seed(self) -> int:
-        if self._passes:
-            self._end_pass()
-            self._proposed = self._shuffles.next_order()
-        return self._proposed
-
     def order_checksum(self) -> int | None:
-        """That of the pass before, since the next one's order is not known until the chief has said."""
-        return self._checksum
-
-    def restart(self, seed: int) -> None:
-        seed = seed if Shuffles.is_order(seed) else self._proposed
-        if self._passes or seed != self.opened_with:  # else the iterator that gave the sample goes on
-            if not self._passes:
-                self._end_pass()
-            self._open(seed)
-        self._passes += 1
         first = self.peek(0)
-        self._checksum = batch_checksum(first) if first else None
+        return batch_checksum(first) if first else None
+
+    def prepare(self) -> int:
+        if self._started:  # the iterator that gave the sample also serves the first pass
+            self.close(0)
+            self._open()
+        self._started = True
+        self.peek(0)  # even a worker that replays this pass must start it, since a generator may count its passes
+        return 0
 
     def close(self, position: int) -> None:
-        self._end_pass()
+        """Stop the iterator's threads. Workers have read on for different lengths, so their streams must agree anew."""
+        self._reader.close()
+        self._shuffles.advance()
+        if not self.alone:
+            randomness.restore(self._streams)
+            randomness.branch("after a pass", self._streams)
 
-    def _open(self, seed: int) -> None:
-        self.opened_with, self._streams = seed, randomness.states(self.draws_from)
+    def _open(self) -> None:
+        self._streams = randomness.states(self.draws_from)
         self._reader = BatchReader(self._batches(), self._batches, self.kept_bytes)
 
     def _batches(self) -> Iterator[Arrays]:
         randomness.restore(self._streams)
-        self._shuffles.set(self.opened_with)
+        self._shuffles.rewind()
         return self._arrays(self._data)
-
-    def _end_pass(self) -> None:
-        """Stop the iterator's threads. Workers have read on for different lengths, so their streams must agree anew."""
-        self._reader.close()
-        if self._passes and self.alone:
-            return
-        randomness.restore(self._streams)
-        if self._passes:
-            randomness.branch("after a pass", self._streams)
 
 
 class FileSource(_TensorSource):
@@ -112,6 +97,7 @@ class FileSource(_TensorSource):
         self.reference = size = arguments.batch_size or KERAS_BATCH_SIZE
         self.files = self._data.paths
         self.length = len(self._data.paths) * _FILE_POSITIONS
+        self._seed = 0
         first = self._dataset(0)  # for its shapes: nothing is read
         if not _has_fixed_shapes(first):
             raise HetepsError("The examples of distribute_files must have a fixed shape. Use tf.ensure_shape.")
@@ -119,7 +105,7 @@ class FileSource(_TensorSource):
         self.sample = self._standard(zeros)
 
     def restart(self, seed: int) -> None:
-        self.opened_with, self._order = seed, order(len(self._data.paths), seed, shuffle=self._shuffle)
+        self._seed, self._order = seed, order(len(self._data.paths), seed, shuffle=self._shuffle)
         self._file: int | None = None
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
@@ -133,7 +119,7 @@ class FileSource(_TensorSource):
         return self._arrays(self._dataset(index))
 
     def _dataset(self, index: int) -> Any:
-        with randomness.seeded((self.opened_with, index)):  # a worker that takes the file over must find its order
+        with randomness.seeded((self._seed, index)):  # a worker that takes the file over must find its order
             examples = self._data.read(self._data.paths[index])
         if not isinstance(examples, tf.data.Dataset):
             raise HetepsError("The function given to distribute_files must return a tf.data.Dataset of examples.")
@@ -141,19 +127,14 @@ class FileSource(_TensorSource):
 
 
 def sampled(dataset: Any) -> Iterator[Any]:
-    """A pass through a dataset that leaves its next order as it was.
+    """A pass through a dataset, in the same order each time.
 
     It is empty for a dataset that reading would harm: a generator may lose batches, and a cache locks its file.
     """
     if private_random.runs_a_generator(dataset) or any(map(private_random.cache_file, private_random.stages(dataset))):
         return
-    shuffles = Shuffles(dataset)
-    before = shuffles.next_order()
-    shuffles.set(before)
-    try:
-        yield from dataset
-    finally:
-        shuffles.leave(before)
+    Shuffles(dataset).rewind()
+    yield from dataset
 
 
 def _has_fixed_shapes(dataset: Any) -> bool:

@@ -41,6 +41,22 @@ def generator():
             yield X[start : start + 16], Y[start : start + 16]
 
 
+class Shuffling(Batches):
+    def on_epoch_end(self):
+        self.rows = np.random.permutation(self.rows)
+
+
+def drawing():
+    while True:
+        yield X[rows := np.random.randint(70, size=16)], Y[rows]
+
+
+def permuted():
+    for row in np.random.permutation(70):
+        yield X[row], Y[row]
+
+
+SPECS = tf.TensorSpec([12]), tf.TensorSpec([], tf.int64)
 CASES = {
     "Dataset": (lambda: dataset().batch(16), {}),
     "unknown length": (lambda: dataset().filter(lambda x, y: x[0] > -1).batch(16), {}),
@@ -53,6 +69,13 @@ CASES = {
     "PyDataset with threads": (lambda: Batches(workers=3), {"class_weight": {0: 3.0, 1: 1.0, 2: 0.5}}),
     "endless PyDataset": (lambda: Batches(endless=True), {"steps_per_epoch": 4}),
     "generator": (generator, {"steps_per_epoch": 4}),
+    "PyDataset that shuffles itself": (Shuffling, {}),
+    "generator that draws": (drawing, {"steps_per_epoch": 4}),
+    "Dataset from a generator that draws": (
+        lambda: tf.data.Dataset.from_generator(permuted, output_signature=SPECS).batch(16),
+        {},
+    ),
+    "cached shuffle": (lambda: dataset().shuffle(70).batch(16).cache(), {}),
 }
 
 

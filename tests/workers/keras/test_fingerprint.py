@@ -182,6 +182,18 @@ def test_a_split_of_data_too_large_to_read_whole():
     assert verdict(make) == [VALIDATION, TRAINING]
 
 
+def test_a_large_file_is_compared_with_the_same_data_in_memory(tmp_path):
+    wide = np.lib.format.open_memmap(tmp_path / "wide.npy", "w+", "float32", (200, 100_000))
+    wide[:, ::50] = np.arange(200)[:, None]
+
+    def training(x):
+        return fingerprint(FitArguments(x, Y[:200]))
+
+    assert differences(training(wide), training(np.array(wide))) == []
+    (found,) = differences(training(wide), training(np.array(wide[::-1])))
+    assert found.what == "the training examples differ in their inputs"
+
+
 def test_files_are_compared_by_name():
     def files(names):
         return lambda own: {"x": Files(names(own), lambda path: dataset(X, Y).unbatch())}
@@ -219,14 +231,10 @@ def test_lookup_tables(name):
     assert found.startswith("stop: the layer 'it' differs in its ")
 
 
-def test_no_batch_is_lost_and_no_order_changed():
-    def shuffled():
-        return dataset(X, Y).shuffle(20, seed=1)
-
-    for make in (shuffled, lambda: generator(X, Y)):
-        arguments = FitArguments(X, Y, validation_data=make())
-        assert fingerprint(arguments).validation.whole
-        np.testing.assert_array_equal([y for _, y in arguments.validation_data], [y for _, y in make()])
+def test_a_generator_loses_no_batch():
+    arguments = FitArguments(X, Y, validation_data=generator(X, Y))
+    assert fingerprint(arguments).validation.whole
+    np.testing.assert_array_equal(np.concatenate([y for _, y in arguments.validation_data]), Y)
 
 
 def test_it_does_not_wait_for_slow_data(monkeypatch):

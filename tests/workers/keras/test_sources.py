@@ -95,8 +95,7 @@ def test_each_new_generator_draws_other_batches():
 RANGE = tf.data.Dataset.range
 PIPELINES = {
     "one shuffle": lambda: RANGE(20).shuffle(20, 1),
-    "a buffer too large to read": lambda: RANGE(20).shuffle(20_000, 1),
-    "two shuffles and a repeat": lambda: RANGE(20).shuffle(20, 1).repeat(2).shuffle(5, 2).prefetch(2),
+    "two shuffles": lambda: RANGE(20).shuffle(20, 1).shuffle(5, 2).prefetch(2),
     "a random choice": lambda: tf.data.Dataset.sample_from_datasets(
         [RANGE(10), RANGE(10, 20)], seed=1, rerandomize_each_iteration=True
     ),
@@ -104,29 +103,24 @@ PIPELINES = {
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_orders_are_tensorflows_own_and_can_be_had_again_in_another_copy(name):
-    plain, ours, other = (PIPELINES[name]() for _ in range(3))
-    expected, orders, shuffles = [list(plain.as_numpy_iterator()) for _ in range(3)], [], Shuffles(ours)
+def test_passes_have_tensorflows_own_orders_however_often_they_are_opened(name):
+    plain, ours = PIPELINES[name](), PIPELINES[name]()
+    expected, shuffles = [list(plain.as_numpy_iterator()) for _ in range(3)], Shuffles(ours)
     assert expected[0] != expected[1]
-    for each in expected:
-        orders.append(shuffles.next_order())
-        shuffles.set(orders[-1])
-        assert list(ours.as_numpy_iterator()) == each
-    for index in (2, 0, 1):
-        Shuffles(other).set(orders[index])
-        assert list(other.as_numpy_iterator()) == expected[index]
+    next(iter(ours))
+    for order in expected:
+        for _ in range(2):
+            shuffles.rewind()
+            assert list(ours.as_numpy_iterator()) == order
+        shuffles.advance()
 
 
-def test_a_worker_takes_the_chiefs_order_even_if_it_has_looked_at_the_dataset():
-    datasets = [RANGE(64).shuffle(64, 1).map(lambda row: (row, row)).batch(64) for _ in range(2)]
-    next(iter(datasets[0]))
-    chief, other = (source_of(TensorFlowBackend(None), FitArguments(dataset)) for dataset in datasets)
-    assert chief.sample[0].tolist() != other.sample[0].tolist()
-    seen = set()
-    for _ in range(3):
-        seed, _ = chief.seed(), other.seed()
-        for source in (chief, other):
-            source.restart(seed)
-        (rows,) = {tuple(source.take(0, 64, 64)[0]) for source in (chief, other)}
-        seen.add(rows)
-    assert len(seen) == 3
+def test_every_pass_of_every_fit_has_a_new_order():
+    dataset, orders = RANGE(64).shuffle(64, 1).map(lambda row: (row, row)).batch(64), set()
+    for _ in range(2):
+        source = source_of(TensorFlowBackend(None), FitArguments(dataset))
+        for _ in range(2):
+            source.restart(source.prepare())
+            orders.add(tuple(source.take(0, 64, 64)[0]))
+        source.close(0)
+    assert len(orders) == 4

@@ -107,7 +107,6 @@ def _compare(ours: DataSample | None, theirs: DataSample | None) -> _Comparison:
             tuple(field for field in (*ours.fields, *theirs.fields) if field not in _common(ours, theirs))
         )
     _, here, there = np.intersect1d(ours.positions, theirs.positions, return_indices=True)
-    here, there = (here, there) if ours.order == theirs.order else (here[:0], there[:0])
     mine, other = ours.examples.numbers[here], theirs.examples.numbers[there]
     differs = ours.examples.differing(theirs.examples, mine, other)
     inputs, labels = (np.array([field.role == role for field in ours.fields]) for role in ("inputs", "labels"))

@@ -18,6 +18,7 @@ Numbers = NDArray[np.float64]
 
 _MOST_EXAMPLES, _FEWEST_EXAMPLES, _MOST_NUMBERS = 512, 32, 8192  # that a sample holds
 _MOST_ELEMENTS = 1024  # of one array of an example
+_RUN = 64  # neighbouring elements that are taken from a wide example, so that few pages are read
 _WHOLE_ELEMENTS = 1 << 21  # read from arrays in memory, over all their examples
 _TEXT_COST = 16  # a string, against a number
 _MOST_MAPPED_BYTES = 64 << 20
@@ -64,7 +65,6 @@ class DataSample(Struct):
     examples: Summaries  # a row for each position, and a column for each field
     whole: Summaries | None  # if all were read. The last two columns are all inputs together, and those with the labels
     random: list[bool] | None  # the fields that change when the data is read again. None if that is not known
-    order: int = 0  # samples of different orders cannot be compared by position
 
 
 class _Column(NamedTuple):
@@ -93,7 +93,7 @@ class Sampler:
             self._read_again += 1
             self._random = [known or _differ(*pair) for known, *pair in zip(self._random, before, columns, strict=True)]
 
-    def sample(self, *, whole: bool, order: int = 0) -> DataSample | None:
+    def sample(self, *, whole: bool) -> DataSample | None:
         """What it has seen, which may be the `whole` data."""
         if not self._batches or not self.fields:
             return None
@@ -111,7 +111,7 @@ class Sampler:
         examples = _summaries([_Column(c.numbers[kept], c.sizes[kept], c.tolerance) for c in columns])
         random = self._random if self._read_again >= _SURE_AFTER or any(self._random) else None
         summary = _whole(self.fields, columns) if whole else None
-        return DataSample(self.fields, positions[kept].tolist(), examples, summary, random, order)
+        return DataSample(self.fields, positions[kept].tolist(), examples, summary, random)
 
 
 def of_arrays(arrays: Batch) -> DataSample | None:
@@ -121,9 +121,10 @@ def of_arrays(arrays: Batch) -> DataSample | None:
         return None
     fields = list(arrays)
     positions = _spread(length, _examples(fields))
+    if on_disk := sum(array.nbytes for array in arrays.values() if _is_mapped(array)) > _MOST_MAPPED_BYTES:
+        positions = positions[_spread(len(positions), _FEWEST_EXAMPLES)]
     examples = _summaries([_summed(array, _MOST_ELEMENTS, positions) for array in arrays.values()])
     cost = length * sum(_TEXT_COST if array.dtype.kind in "OSU" else 1 for array in arrays.values())
-    on_disk = sum(array.nbytes for array in arrays.values() if _is_mapped(array)) > _MOST_MAPPED_BYTES
     whole = None
     if (most := min(_WHOLE_ELEMENTS // cost, _MOST_ELEMENTS)) and not on_disk:
         whole = _whole(fields, [_summed(array[:length], most) for array in arrays.values()])
@@ -158,7 +159,9 @@ def _spread(length: int, most: int) -> NDArray[np.intp]:
 def _summed(array: NDArray[Any], most: int, rows: NDArray[np.intp] | None = None) -> _Column:
     """A number for each example, from at most `most` of its elements."""
     array = array[:, None] if array.ndim == 1 else array
-    columns = _spread(math.prod(array.shape[1:]), most)
+    width = math.prod(array.shape[1:])
+    run = _RUN if most == _MOST_ELEMENTS and width > _RUN * most else 1
+    columns = (_spread(width // run, most // run)[:, None] * run + np.arange(run)).ravel()
     if len(columns):
         elements = array[slice(None) if rows is None else rows[:, None], *np.unravel_index(columns, array.shape[1:])]
     else:

@@ -22,7 +22,8 @@ from heteps.workers.keras.fingerprint.samples import Batch, DataSample, Field, R
 from heteps.workers.keras.reader import size
 from heteps.workers.keras.sources import ArraySource, SequentialSource, Source
 
-SECONDS = 0.3  # for the training data, and as many for the validation data
+SECONDS = 0.8
+_TRAINING_SHARE = 0.3  # of those. The validation data has the rest: only that can show a wrong split
 _READ_AGAIN = 8  # batches, which show the fields that are random
 _MOST_BATCHES, _MOST_KEPT_BYTES = 4096, 64 << 20
 _ROLES: tuple[Role, ...] = ("inputs", "labels", "sample weights")
@@ -53,30 +54,38 @@ def of_files(paths: Sequence[str]) -> int:
     return zlib.crc32(os.fsencode("/".join(map(os.path.basename, paths))))
 
 
-def of_training(backend: Backend, arguments: FitArguments, source: Source, *, loads: bool) -> DataSample | None:
-    """Unless it `loads`, this looks only at what is in memory already."""
+def of_data(
+    backend: Backend, arguments: FitArguments, source: Source, *, loads: bool
+) -> tuple[DataSample | None, DataSample | None]:
+    """Samples of the training and the validation data. Unless it `loads`, of what is in memory already."""
+    now = time.monotonic()
+    training = _of_training(backend, arguments, source, now + SECONDS * _TRAINING_SHARE if loads else None)
+    return training, _of_validation(backend, arguments, now + SECONDS if loads else None)
+
+
+def _of_training(backend: Backend, arguments: FitArguments, source: Source, until: float | None) -> DataSample | None:
     if isinstance(source, ArraySource):
         return of_arrays(_fields(backend, source.nest(source.arrays)))
     if isinstance(source, SequentialSource):
-        return None if source.files else _of_sequence(backend, source, arguments.steps_per_epoch if loads else 1)
-    return _of_indexed(backend, arguments.x) if loads else None
+        return None if source.files else _of_sequence(backend, source, arguments.steps_per_epoch, until or 0.0)
+    return _of_indexed(backend, arguments.x, until) if until else None
 
 
-def of_validation(backend: Backend, arguments: FitArguments, *, loads: bool) -> DataSample | None:
+def _of_validation(backend: Backend, arguments: FitArguments, until: float | None) -> DataSample | None:
     """This replaces a generator in `arguments` with one that has the batches which were read, and then the rest."""
     if arguments.validation_data is None:
         return None
     data = keras.utils.unpack_x_y_sample_weight(arguments.validation_data)[0]
     if isinstance(data, keras.utils.PyDataset):
-        return _of_indexed(backend, data) if loads else None
+        return _of_indexed(backend, data, until) if until else None
     if isinstance(data, GeneratorType):
-        if not loads:
+        if not until:
             return None
         ahead = _ReadAhead(data)
         arguments.validation_data = ahead.from_start()
-        return _read(backend, enumerate(ahead.read()), None)
+        return _read(backend, enumerate(ahead.read()), None, until)
     if batches := backend.batches(data):
-        return _read(backend, enumerate(batches()), lambda: enumerate(batches())) if loads else None
+        return _read(backend, enumerate(batches()), lambda: enumerate(batches()), until) if until else None
     return of_arrays(_fields(backend, arguments.validation_data))
 
 
@@ -121,13 +130,13 @@ def _copy(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _of_sequence(backend: Backend, source: SequentialSource, most: int | None) -> DataSample | None:
+def _of_sequence(backend: Backend, source: SequentialSource, most: int | None, until: float) -> DataSample | None:
     """The start of the first pass. The source keeps these batches, so the epoch does not read them again."""
     sampler, room, ended = Sampler(), source.kept_bytes // 2, False
-    deadline, seconds = time.monotonic() + SECONDS, source.first_seconds
+    seconds = source.first_seconds
     for number in range(min(most or _MOST_BATCHES, _MOST_BATCHES)):
         started = time.monotonic()
-        if number and (room < 0 or started + seconds > deadline):
+        if number and (room < 0 or started + seconds > until):
             break
         if (arrays := source.peek(number)) is None:
             ended = True
@@ -135,16 +144,16 @@ def _of_sequence(backend: Backend, source: SequentialSource, most: int | None) -
         sampler.add(number, _fields(backend, source.nest(arrays)))
         room -= size(arrays)
         seconds = time.monotonic() - started if number else seconds
-    return sampler.sample(whole=ended, order=source.opened_with)
+    return sampler.sample(whole=ended)
 
 
-def _of_indexed(backend: Backend, dataset: Any) -> DataSample | None:
+def _of_indexed(backend: Backend, dataset: Any, until: float) -> DataSample | None:
     length = dataset.num_batches
 
     def batches() -> _Numbered:
         return ((number, dataset[number]) for number in (count() if length is None else _coarse_to_fine(length)))
 
-    return _read(backend, batches(), batches)
+    return _read(backend, batches(), batches, until)
 
 
 def _coarse_to_fine(length: int) -> Iterator[int]:
@@ -154,7 +163,9 @@ def _coarse_to_fine(length: int) -> Iterator[int]:
     return chain(sorted({0, length - 1}) if length else (), inner)
 
 
-def _read(backend: Backend, batches: _Numbered, again: Callable[[], _Numbered] | None) -> DataSample | None:
+def _read(
+    backend: Backend, batches: _Numbered, again: Callable[[], _Numbered] | None, until: float
+) -> DataSample | None:
     """Read in a thread, which is left to finish its batch if that takes too long."""
     sampler, lock, over, whole = Sampler(), threading.Lock(), threading.Event(), threading.Event()
 
@@ -176,7 +187,7 @@ def _read(backend: Backend, batches: _Numbered, again: Callable[[], _Numbered] |
             if add(batches, _MOST_BATCHES):
                 whole.set()
 
-    spawn(read).join(SECONDS)
+    spawn(read).join(max(until - time.monotonic(), 0))
     over.set()
     with lock:
         return sampler.sample(whole=whole.is_set())
