@@ -91,7 +91,7 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
     Files are leased in async mode, whatever the job asks for.
     """
     seen, backend, rows_of = SimpleNamespace(back=0), TensorFlowBackend(None), {}
-    stock_init, running = script.Script.__init__, []
+    stock_init, running, pipelines = script.Script.__init__, [], []
 
     def init(self, members, spec, *arguments, **settings):
         if kind == "files":
@@ -109,6 +109,7 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
                 given = FitArguments(**KINDS[kind](spec.examples, spec.reference))
                 self.pipeline = InputPipeline(backend, SimpleNamespace(worker=worker, session=worker.session), given)
                 self.streams = randomness.states()
+            pipelines.append(self.pipeline)
             learner.load_batch = self.load_batch
 
         def open_epoch(self, signature, seed):
@@ -142,4 +143,9 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
         patch.setattr(script.Script, "indices", lambda self, batch: rows_of[batch.epoch])
         patch.setattr(SequentialSource, "kept_bytes", TWO_BATCHES)
         patch.setattr(GeneratorSource, "kept_bytes", generator_bytes)
-        yield seen
+        try:
+            yield seen
+        finally:
+            with randomness.branched("unused"):
+                for pipeline in pipelines:  # or their iterators' threads would pile up until they are collected
+                    pipeline.close()

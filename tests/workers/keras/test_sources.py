@@ -14,8 +14,7 @@ from tests.support.counting import assert_counted
 from tests.support.counting_sources import KINDS, TWO_BATCHES, counting_source, endless
 from tests.support.schedules import EPOCHS, GUARDS, Schedule
 
-LOSSES = [seed for seed in range(1, 12) if GUARDS[seed % len(GUARDS)] in ("none", "copies")][:4]
-RESUME = GUARDS.index("resume")
+SEEDS = [GUARDS.index(guard) for guard in ("copies", "checkpoints", "resume")]
 
 
 def inexact(result):
@@ -26,7 +25,7 @@ def inexact(result):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_example_once_through_random_faults(kind):
     with counting_source(kind) as seen:
-        for seed in (*LOSSES, RESUME):
+        for seed in SEEDS:
             result = Schedule(seed).run()
             assert_counted(result.weights["counts"], EPOCHS, 1e-3)
             assert inexact(result) == 0
@@ -35,7 +34,7 @@ def test_each_example_once_through_random_faults(kind):
 
 def test_a_generator_that_cannot_go_back_is_counted_and_ends_no_epoch_early(caplog):
     with counting_source("generator", generator_bytes=TWO_BATCHES):
-        result = Schedule(LOSSES[0]).run()
+        result = Schedule(SEEDS[0]).run()
     counts = result.weights["counts"].round()
     assert (counts.sum(axis=1) == counts.shape[1] * EPOCHS).all()
     assert 0 < np.maximum(EPOCHS - counts, 0).sum(axis=1).max() <= inexact(result)
