@@ -12,13 +12,13 @@ from heteps.protocol.messages.leases import Reach
 from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
-from heteps.workers.keras import compatibility, logs, private, variables
+from heteps.workers.keras import compatibility, logs, private, reader, variables
 from heteps.workers.keras.accumulator import KerasAccumulator
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.callbacks import Callbacks
 from heteps.workers.keras.input_pipeline import InputPipeline
 from heteps.workers.keras.model_state import ModelState
-from heteps.workers.keras.sources import SequentialSource
+from heteps.workers.keras.sources import GeneratorSource, SequentialSource
 from heteps.workers.leases import Batch
 from heteps.workers.trainer import Learner, Loaded, Trainer
 
@@ -47,7 +47,7 @@ class KerasLearner(Learner):
         if variables.accumulation(self._optimizer) > 1:
             alone = connection.session.position.world_size == 1
             self.accumulator = KerasAccumulator(model, self._step, self.state, alone=alone)
-        self._in_epoch = False
+        self._in_epoch, self._sample_bytes = False, reader.size(pipeline.source.sample)
         variables.vary_seeds(model.variables, connection.session.position.rank)
 
     def synchronize(self) -> None:
@@ -74,7 +74,7 @@ class KerasLearner(Learner):
         self._last: dict[str, Any] = {}  # the logs of the last step
         self._callbacks, self._group = callbacks, self._model.steps_per_execution  # hooks come once a group of steps
         self._steps = self._number = 0  # this worker's steps in the epoch, and the job's number of the last batch
-        self._position = 0  # of the last batch that it has loaded
+        self._batch: Batch | None = None  # the last that it has loaded
         with self._pipeline.epoch(trainer, signature) as epoch, self._binding.attached(self._step.only_read):
             self._in_epoch = True
             try:
@@ -109,12 +109,19 @@ class KerasLearner(Learner):
     def load_batch(self, batch: Batch) -> Loaded | None:
         if (arrays := self._connection.unlocked(self._pipeline.take, batch)) is None:
             return None
-        self._arrays, self._position = arrays, batch.start
+        self._arrays, self._batch = arrays, batch
         return Loaded(self._pipeline.source.taken, len(arrays[0]), self._pipeline.source.inexact)
 
     def reach(self) -> Reach:
-        source = self._pipeline.source
-        return Reach(self._position, False) if isinstance(source, SequentialSource) and not source.unit else Reach()
+        """Batches may be larger than the sample, so only half of what a sequential source keeps is relied on."""
+        source, batch = self._pipeline.source, self._batch
+        if batch is None or source.unit or not isinstance(source, SequentialSource):
+            return Reach()
+        kept = source.kept_bytes // 2 // self._sample_bytes * source.reference
+        whole_pass = batch.epoch.signature.examples in (None, source.length)
+        return Reach(
+            max(batch.start - kept, 0), whole_pass and not (isinstance(source, GeneratorSource) or source.draws_from)
+        )
 
     def begin_step(self, batch: Batch) -> None:
         self._number = batch.progress // self._exchange.reference

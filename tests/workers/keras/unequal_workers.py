@@ -123,7 +123,7 @@ def one_worker_copies():
 
 def bounded():
     bounded = heteps.Strategy(mode="bounded", max_staleness=1.5)
-    model, staleness = noting(batches := [], bounded, pause=0.03 if strategy.rank == 2 else 0), []
+    model, staleness = noting(batches := [], bounded, pause=0.03 if strategy.rank == 2 else 0.01), []
     meter = bounded._connection.session.meter
     watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: staleness.append(meter.reading()["staleness"]))
     model.fit(NUMBERS, Y, batch_size=32, epochs=2, callbacks=[watch])
