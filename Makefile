@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence faults sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence faults thin-link sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -40,6 +40,10 @@ prediction: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m benchmarks.faults
+
+# CASES names some of the cases, such as "copies drain".
+thin-link: .venv/installed
+	$(BIN)/python -m benchmarks.faults.thin_link $(CASES)
 
 # SEEDS is the first seed and the one after the last, such as "7000 8000".
 SEEDS ?= 0 10000

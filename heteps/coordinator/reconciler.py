@@ -37,7 +37,7 @@ class Reconciler:
         job = self._job
         if job.ended is None and self._members.started and not job.transferee:
             if leases := job.open_epoch:
-                leasing.review(job, leases)
+                leasing.review(job, leases, serving=not self.commands.busy)
             while job.ended is None and not self.commands.busy and (task := self._next()):
                 self.commands.start(self._guarded(task), job.now)
 

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -66,13 +67,40 @@ def test_a_paused_worker_is_fenced_and_rejoins_and_a_slow_step_is_no_death(comma
         job.training()
         before = job.signal("worker-0", signal.SIGSTOP)
         (commands.folder / "worker-2.stall").write_text("7")
-        job.event("worker-0 has not answered for 3 s", before)
+        job.event("worker-0 has not answered", before)
         job.event("worker-0 is back", job.signal("worker-0", signal.SIGCONT))
         job.training()
         job.event("worker-1 has not answered", job.signal("worker-1", signal.SIGSTOP))  # for good
         report = finish_exactly(job)
     assert pids(report, "workers") == pids(before, "workers")
     assert not any("worker-2 has not" in event["text"] for event in report["events"])
+
+
+@pytest.mark.long
+def test_a_worker_whose_script_lets_no_thread_run_is_not_lost(commands):
+    script = """
+import ctypes, heteps, numpy as np
+with heteps.Client() as client:
+    client.declare({"w": np.zeros(4)})
+    if client.rank:
+        ctypes.PyDLL(None).sleep(9)  # with the interpreter's lock held
+    assert client.gather(client.rank) == [0, 1]
+"""
+    commands.heteps("run", "--workers=2", "--silence=3", "--report=r.json", commands.write("busy.py", script)).succeed()
+    assert json.loads((commands.folder / "r.json").read_text())["events"] == []
+
+
+@pytest.mark.long
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(commands):
+    with run(commands, "--servers=3 --workers=2 --copies=2 --timeout=15", 6) as job:
+        job.training()
+        everyone = commands.running()
+        for process in everyone:
+            process.suspend()
+        time.sleep(17)
+        for process in everyone:
+            process.resume()
+        assert finish_exactly(job, 6)["events"] == []
 
 
 def test_the_job_stops_when_its_last_worker_has_used_up_its_restarts(commands):

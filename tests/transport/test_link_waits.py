@@ -1,18 +1,24 @@
 """A link's waits end: by its timeout, by `close`, and soon when the peer is silent from the start."""
 
+import queue
 import socket
 import threading
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from heteps.config.address import Address
-from heteps.errors import LinkError
+from heteps.errors import LinkError, Moved
 from heteps.protocol.memory import allocate
-from heteps.protocol.messages.base import Request
+from heteps.protocol.messages.base import Failure, Request
+from heteps.protocol.messages.shards import Push, Pushed
 from heteps.transport.dial import fastest_link
 from heteps.transport.link import Link
+from heteps.transport.listener import Listener
+from heteps.transport.server_connection import Gate
 from heteps.transport.shared_memory import Segment
 from heteps.transport.sockets import SocketStream
 from heteps.transport.threads import DaemonExecutor
@@ -74,6 +80,43 @@ def test_a_new_timeout_applies_to_the_next_call(kind: str, stall: Stall) -> None
         link.set_timeout(0.1)
         error = DaemonExecutor().submit(link.call, say("wait")).exception(SOON)
     assert isinstance(error, LinkError) and "has not answered for 0.1 s" in str(error)
+
+
+@pytest.mark.mostly_long(4)
+@every_link
+@pytest.mark.parametrize("size", [0, 16 << 20], ids=["in hand", "unread"])
+def test_a_server_that_has_a_request_is_not_silent(kind: str, size: int, stall: Stall, monkeypatch) -> None:
+    """With one block in the pool, the second large request cannot even be sent until the first is answered."""
+    monkeypatch.setenv("HETEPS_BUFFERS", "1")
+    monkeypatch.setattr("heteps.transport.listener.POOL_BYTES", 0)
+    with listening(stall) as listener, linked(listener, kind) as one, linked(listener, kind) as other:
+        calls = []
+        for link in (one, other):
+            link.set_timeout(1.5)
+            calls.append(DaemonExecutor().submit(link.call, say("wait", [allocate(size)])))
+            assert stall.reached.wait(DEADLINE)
+        time.sleep(3.5)
+        stall.wake.set()
+        assert [call.result(DEADLINE) for call in calls] == ["", ""]
+
+
+@pytest.mark.parametrize("kind", ["socket", "grpc"])
+def test_a_large_push_is_not_sent_while_it_is_held_nor_if_it_is_refused(kind: str) -> None:
+    class Held(Gate):
+        def wait(self, header):
+            reached.set()
+            return verdicts.get(timeout=DEADLINE)
+
+    reached, verdicts, size = threading.Event(), queue.SimpleQueue(), 4 << 20
+    push = Request(Push(1, 0, 0.1, 1, 1, 0, ahead=True, deltas=False), buffers=[allocate(size)])
+    reply = Pushed(1, 0.0, 1, 1)
+    with closing(Listener(ANY_PORT, lambda _: reply, lambda: size, Held())) as listener, linked(listener, kind) as link:
+        refused = DaemonExecutor().submit(link.call, push)
+        assert reached.wait(DEADLINE)
+        verdicts.put(Failure.of(Moved("The plan has changed.")))
+        assert isinstance(refused.exception(DEADLINE), Moved) and listener.arrived < 1000
+        verdicts.put(None)
+        assert link.call(push) == reply and size < listener.arrived < size + 1000
 
 
 def test_opening_does_not_wait_out_the_timeout_for_a_silent_peer(monkeypatch: pytest.MonkeyPatch) -> None:
