@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from heteps.config.address import LOOPBACK, is_loopback
 from heteps.config.deadlines import Deadlines, DelayEstimate
 from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError, OtherJob
-from heteps.protocol.effects import Coroutine, Now, send
+from heteps.protocol.effects import Await, Coroutine, Now, Start, send
 from heteps.protocol.messages.base import Context, Failure, Message, Request, Waiting, accepted, retryable
 from heteps.protocol.messages.members import Join, Joined, ServerList
 from heteps.protocol.messages.raft import Locate, Location
@@ -18,7 +19,6 @@ RETRY_SECONDS = 0.1
 FAREWELL_SECONDS = 3.0  # how long a member tries to say that it leaves, and an ended job to tell its members
 _NOTICE_SECONDS = 10.0
 _PAUSE_FOR_EACH = 0.05  # server, after a search that has long been in vain
-_SLOW_SECONDS = 0.1  # of delay
 _WILDCARDS = ("0.0.0.0", "[::]")
 
 
@@ -118,16 +118,17 @@ class CoordinatorClient:
 
     def locate(self) -> Coroutine[str | None]:
         """Find the coordinator's address: ask every known server, and then those that they point to."""
-        addresses, timeout, (last, since) = self.known(), self.deadlines.bulk, self._lost
+        addresses, timeout, (last, since), avoided = self.known(), self.deadlines.bulk, self._lost, None
         if len(addresses) > 1 and self.now() - since < self.deadlines.silence:
             # If the last coordinator has vanished, waiting for it would hold up the answers of the others.
             timeout = self.deadlines.control / 2
-            if self._elects and self.now() - since < self.deadlines.control:
-                addresses = [address for address in addresses if address != last]
+            if self._elects and self.now() - since < self._deadlines.control:
+                addresses, avoided = [address for address in addresses if address != last], last
         request = Request(Locate("" if self.job else self.own_address), self.context())
         for _ in range(2):
             started = self.awake()
-            replies = yield from send([(address, request) for address in addresses], timeout)
+            sent = yield Start([(address, request) for address in addresses], timeout)
+            replies = yield Await(sent, partial(self._has_found, len(addresses)))
             answers: dict[str, Any] = dict(zip(addresses, replies, strict=True))
             heard = {address: answer for address, answer in answers.items() if isinstance(answer, Location)}
             self.servers |= {address: location.instance_id for address, location in heard.items()}
@@ -142,7 +143,8 @@ class CoordinatorClient:
                 if address in self._given and not self._elects and not retryable(answer):
                     accepted(answer)
             pointers = (_beside(address, each.leader) for address, each in heard.items() if each.leader)
-            if not (addresses := [pointer for pointer in dict.fromkeys(pointers) if pointer not in addresses]):
+            failed = addresses if self.awake() - started > 0.99 * timeout else heard
+            if not (addresses := [each for each in dict.fromkeys(pointers) if each not in failed and each != avoided]):
                 break
         if self.job and self.now() - since > self.deadlines.control:  # every member is asking every server
             yield min(_PAUSE_FOR_EACH * len(self.announced), self.deadlines.control / 4)
@@ -161,15 +163,20 @@ class CoordinatorClient:
         host = LOOPBACK if self._first_host in (None, *_WILDCARDS) else self._first_host
         return f"{host}:{address.rpartition(':')[2]}"
 
+    def _has_found(self, asked: int, answers: list[Any]) -> bool:
+        """Whether a search need not wait for the servers that are silent, which may be dead."""
+        heard = [answer for answer in answers if isinstance(answer, Location)]
+        return any(each.is_leader for each in heard) or (self._elects and 2 * len(heard) > asked)
+
     def _time(self, started: float, timeout: float, *, answered: bool) -> None:
-        """Learn the delay from an answer. On a slow network, or if they go on, timeouts may mean a longer one."""
+        """Learn the delay from an answer. A timeout doubles it, and timeouts that go on show one that was unknown."""
         now = self.awake()
-        slow = self.deadlines.delay > _SLOW_SECONDS or now - self._answered > self._deadlines.silence
         if answered:
             self._delay.observe(now - started, self.now())
             self._answered = now
-        elif now - started > 0.99 * timeout and slow:
-            self._delay.raise_to(timeout / 2, self.now())
+        elif now - started > 0.99 * timeout:
+            least = timeout / 4 if now - self._answered > self._deadlines.silence else 0.0
+            self._delay.raise_to(max(2 * self.deadlines.delay, least), self.now())
 
     def known(self) -> list[str]:
         return list(dict.fromkeys([*self._given, *map(self.dialable, self.announced)]))

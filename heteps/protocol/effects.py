@@ -23,9 +23,13 @@ class Start(NamedTuple):
 
 
 class Await(NamedTuple):
-    """The effect that waits for the requests of one `Start`. It gives their answers: a broken link is a `Failure`."""
+    """The effect that waits for the requests of one `Start`. It gives their answers: a broken link is a `Failure`.
+
+    It ends early once the answers so far are `enough`. The other requests are then given up, and count as failures.
+    """
 
     handle: Any
+    enough: Callable[[list[Any]], bool] | None = None
 
 
 class Event:

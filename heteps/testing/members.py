@@ -40,7 +40,12 @@ class _InFlight:
         self.answers: list[object] = [None] * len(start.requests)
         self.timeout, self.deadline = start.timeout, now + start.timeout
         self.last = math.inf if start.bulk else now + 3 * start.timeout  # the coordinator keeps no request for long
+        self.enough: Callable[[list[Any]], bool] | None = None
         self.skipped = skipped  # of the caller's time, by pauses
+
+    def give_up(self, index: int) -> None:
+        (call := self.calls.pop(index)).abandon()
+        self.answers[index] = Failure.of(LinkError(f"{call.address} has not answered for {self.timeout:g} s."))
 
 
 class Task:
@@ -72,6 +77,7 @@ class Task:
         elif not isinstance(effect, Await):
             self._resume_after(effect)
         elif effect.handle.calls:
+            effect.handle.enough = effect.enough
             self._wait(effect.handle, max(effect.handle.deadline, self._loop.now))
         else:
             self._resume_after(0.0, effect.handle.answers)
@@ -85,6 +91,9 @@ class Task:
     def _hear(self, sent: _InFlight, index: int, answer: object) -> None:
         sent.answers[index] = answer
         del sent.calls[index]
+        if sent.enough and sent.enough(sent.answers):
+            for other in list(sent.calls):
+                sent.give_up(other)
         if not sent.calls and sent is self._waiting:
             self._waiting = None
             self._resume(sent.answers)
@@ -111,11 +120,7 @@ class Task:
             woke, sent.skipped = sent.skipped != self._process.skipped, self._process.skipped
             for index, call in list(sent.calls.items()):
                 if not (woke or (self._loop.now < sent.last and call.shows_progress())):
-                    call.abandon()
-                    del sent.calls[index]
-                    sent.answers[index] = Failure.of(
-                        LinkError(f"{call.address} has not answered for {sent.timeout:g} s.")
-                    )
+                    sent.give_up(index)
             if sent.calls:
                 self._wait(sent, self._loop.now + sent.timeout)
             else:

@@ -3,7 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, as_completed
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from heteps.config import settings
@@ -20,6 +22,7 @@ T = TypeVar("T")
 Handler = Callable[[Request[Any]], Answer[object]]
 _Key = tuple[str, bool, int]  # an address, whether for bulk, and which of several links to it
 _Receive = Callable[[], Answer[object]]
+_Pending = dict[_Key, _Receive | Future[Answer[object]]]
 
 _FITS_SOCKET_BUFFER = 256 << 10
 _IDLE_SECONDS = 30.0
@@ -72,7 +75,7 @@ class Runner:
         if not isinstance(effect, Start | Await):
             return self._sleep(effect)
         try:
-            return self._start(effect) if isinstance(effect, Start) else self._await(effect.handle)
+            return self._start(effect) if isinstance(effect, Start) else self._await(*effect)
         except BaseException:
             self._abandon()  # some links may still owe a reply
             self._busy.clear()
@@ -90,7 +93,7 @@ class Runner:
             self._woken.wait(effect.seconds)
         effect.event.wake, effect.event.is_set = None, False
 
-    def _start(self, start: Start) -> dict[_Key, _Receive]:
+    def _start(self, start: Start) -> _Pending:
         requests: dict[_Key, Request[Any]] = {}
         for address, request in start.requests:
             nth = 0
@@ -100,15 +103,28 @@ class Runner:
             requests[key], self._used[key] = request, time.monotonic()
         if len(requests) > 1 and not all(self._quick(*each) for each in requests.items()):
             executor = DaemonExecutor()
-            return {each[0]: executor.submit(self._call, *each, start.timeout).result for each in requests.items()}
+            return {each[0]: executor.submit(self._call, *each, start.timeout) for each in requests.items()}
         return {key: self._send(key, request, start.timeout) for key, request in requests.items()}
 
-    def _await(self, receivers: dict[_Key, _Receive]) -> list[Answer[object]]:
-        answers = [receive() for receive in receivers.values()]
-        self._busy.difference_update(receivers)
+    def _await(self, receivers: _Pending, enough: Callable[[list[Any]], bool] | None) -> list[Answer[object]]:
+        futures = {each: key for key, each in receivers.items() if isinstance(each, Future)} if enough else {}
+        so_far = []
+        for future in as_completed(futures) if futures else ():
+            so_far.append(future.result())
+            if enough and enough(so_far):
+                break
+        given_up = {key: future for future, key in futures.items() if not future.done()}
+        for key, future in given_up.items():  # its link is kept, and is free again once the call is over
+            future.add_done_callback(partial(self._set_free, key))
+            receivers[key] = partial(Failure.of, LinkError(f"{key[0]} has not answered as soon as the others."))
+        answers = [each.result() if isinstance(each, Future) else each() for each in receivers.values()]
+        self._busy.difference_update(receivers.keys() - given_up.keys())
         if any(key[1] and key not in self._links and self.kinds.get(key[0]) == "shm" for key in receivers):
             self._abandon()
         return answers
+
+    def _set_free(self, key: _Key, call: object) -> None:
+        self._busy.discard(key)
 
     def _quick(self, key: _Key, request: Request[Any]) -> bool:
         """Whether sending cannot hold up the requests to other servers."""

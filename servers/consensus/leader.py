@@ -56,7 +56,8 @@ class Leader:
     def lost_quorum(self) -> bool:
         """Whether a majority has been silent for so long that it may have elected another leader."""
         now, timeout = self._ticked, self._job.deadlines.bulk
-        near = [v for v in self._voters if v == self._id or now - self._heard.get(v, self._since) <= timeout]
+        found = self._since + self._job.config.deadlines.silence  # by when the followers have found a new leader
+        near = [v for v in self._voters if v == self._id or now - self._heard.get(v, found) <= timeout]
         return bool(self._voters) and 2 * len(near) <= len(self._voters) and self._job.ended is None
 
     def answers(self, instance_id: str) -> bool:
@@ -133,7 +134,8 @@ class Leader:
             wanted = [voter for voter in voters if voter != gone[0]]
         elif voters:
             wanted = [*voters, next(server for server in wanted if server not in voters)]
-        self._voters, self._heard = wanted, {voter: self._heard.get(voter, self._now()) for voter in wanted}
+        added = {voter: self._now() for voter in wanted if voter not in voters}
+        self._voters, self._heard = wanted, {v: at for v, at in (added | self._heard).items() if v in wanted}
         self._write(record.VOTERS.entry(wanted))
         self._voters_index = self._state.applied.last_index
 

@@ -63,6 +63,14 @@ def test_and_a_real_death_is_still_seen_within_10_s(victim, kind):
     assert first["text"].startswith(f"{victim} has ") and 30 < first["seconds"] < 40 + 2  # its last message is late too
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_and_a_coordinator_that_stops_there_is_replaced_once(seed):
+    job = SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=[*QUEUE, Fault("pause", "s-0", at=30)])
+    events = count(job, examples=1600, epochs=1).report["events"]
+    (elected,) = [event["seconds"] for event in events if "now coordinates" in event["text"]]
+    assert elected < 60  # 8 s of silence, and then some round trips of up to 4 s
+
+
 def test_many_senders_to_one_thin_link_upload_each_push_once(uploads):
     result = train(SimulatedCluster(shape(1, 32), bandwidth={"s": "20Mbit"}), megabytes=2, batches=64)
     assert texts(result) == [] and each_once(uploads)
