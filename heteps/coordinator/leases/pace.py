@@ -1,14 +1,19 @@
 """How long each worker's steps take, and which workers are far slower than the rest."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, median
 from typing import NamedTuple
 
 SLOW = 2.6  # a worker is slow if its step takes so many times as long as the typical one
 _SLOW_AT_FIRST = 2 * SLOW  # and so many if that is its first, which varies more
 _REST_STEPS = 60  # a worker that has been given no step for the time of so many is tried again
+_JUMPS = 64  # the changes in time from one step to the next, from which the noise is judged
+_LEAST_JUMPS = 6
+_NOISE_MARGIN = 2.5  # median jumps
 _REFRESH = 8  # the typical worker is found again once one worker in so many has reported
 
 
@@ -29,6 +34,7 @@ class Typical(NamedTuple):
     speed: float  # examples a second
     first: float  # seconds of its first step
     total: float  # the speed of the whole fleet
+    noise: float  # the factor by which chance may make a worker's steps seem longer
 
 
 class Paces:
@@ -40,6 +46,7 @@ class Paces:
 
     def __init__(self) -> None:
         self._paces: dict[str, _Pace] = {}
+        self._jumps: deque[float] = deque(maxlen=_JUMPS)  # as logarithms
         self._sizes: Mapping[str, int] = {}
         self._present: Collection[str] | None = None
         self._typical: Typical | None = None
@@ -57,6 +64,10 @@ class Paces:
     def observe(self, worker: str, batch: int, seconds: Sequence[float], now: float, *, first: bool) -> None:
         """Take the times of a worker's last steps. `first` says that its process has made none before."""
         mean, last = max(fmean(seconds), 1e-9), self._paces.get(worker)
+        steps = [max(step, 1e-9) for step in seconds[-_LEAST_JUMPS:]]
+        if len(steps) == 1 and last and last.batch == batch and len(last.seconds) > 1:
+            steps.append(last.seconds[-1])
+        self._jumps.extend(abs(math.log(one / other)) for one, other in pairwise(steps))
         if first or last is None:
             self._paces[worker] = _Pace(batch, [mean], mean if first else None, now)
         else:
@@ -101,6 +112,10 @@ class Paces:
         """The time of its step over the typical one."""
         return self.seconds(worker) / typical.seconds if (typical := self.typical) else 1.0
 
+    def exceeds(self, worker: str, ratio: float) -> bool:
+        """Whether a worker's `ratio` is greater than this by more than chance could make it."""
+        return self.ratio(worker) > ratio * typical.noise if (typical := self.typical) else False
+
     def _measured(self, worker: str) -> float:
         pace = self._paces[worker]
         return min(pace.seconds) * (self._sizes.get(worker) or pace.batch) / pace.batch
@@ -109,8 +124,9 @@ class Paces:
         names = [name for name in self._present or self._sizes if name in self._paces and self._sizes.get(name)]
         times = sorted((self._measured(name), name) for name in names)
         total, passed = sum(self._sizes[name] / seconds for seconds, name in times), 0.0
+        noise = math.exp(_NOISE_MARGIN * median(self._jumps)) if len(self._jumps) >= _LEAST_JUMPS else 2.0
         for seconds, name in times:
             passed += (speed := self._sizes[name] / seconds)
             if 2 * passed >= total:
-                return Typical(seconds, speed, self._paces[name].first or seconds, total)
+                return Typical(seconds, speed, self._paces[name].first or seconds, total, noise)
         return None

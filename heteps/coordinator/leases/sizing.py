@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from heteps.config.cluster import WorkerGroup
-from heteps.coordinator.leases.pace import SLOW, Paces
+from heteps.coordinator.leases.pace import SLOW, Paces, Typical
 from heteps.errors import HetepsError
 from heteps.optimizers.batches import batch_sizes, by_measured_speed, least_batch, split
 from heteps.protocol.messages.training import ModelSignature
@@ -90,7 +90,7 @@ class BatchSizer:
         """
         group = self._groups[worker]
         limit = _SLOW_IF_SET if (self._sync or self._bound < math.inf) and (group.batch_size or group.speed) else SLOW
-        return self.paces.ratio(worker) > (TOLERANCE if worker in self.smallest else limit)
+        return self.paces.ratio(worker) > TOLERANCE if worker in self.smallest else self.paces.exceeds(worker, limit)
 
     def observe(self, worker: str, batch: int, seconds: Sequence[float], now: float, *, first: bool = False) -> bool:
         """Take the times of a worker's last steps, and resize if they have drifted apart. Returns whether it did."""
@@ -115,17 +115,19 @@ class BatchSizer:
         if worker in self._seconds and worker not in self.smallest and self.lags(worker):
             speeds = {n: paces.speed(n) if self.lags(n) else before[n] / typical.seconds for n in self._seconds}
             self._resize(self._speeds | speeds)
-        if self.lags(worker) if self._sync else self._crowds(worker, typical.speed):
+        if self.lags(worker) if self._sync else self._crowds(worker, typical):
             self._left_out.add(worker)
             self._resize(self._speeds)
         return self.sizes != before
 
-    def _crowds(self, worker: str, usual: float) -> bool:
+    def _crowds(self, worker: str, typical: Typical) -> bool:
         """Whether a slow worker's steps would take turns from faster ones, under the bound on staleness.
 
         A step's staleness counts the steps in flight at its start, and as many again that start while it lasts.
         """
-        if self._bound == math.inf or worker not in self._speeds or usual <= SLOW * self.paces.speed(worker):
+        if self._bound == math.inf or worker not in self._speeds:
+            return False
+        if typical.speed <= SLOW * typical.noise * max(self.paces.speed(worker), self._speeds[worker]):
             return False
         return 2 * (sum(self.sizes.values()) - self.sizes[worker]) > self._bound
 

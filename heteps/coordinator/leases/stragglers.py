@@ -35,7 +35,9 @@ def most_batches(job: Job, leases: LeaseTable, worker: Member) -> float:
     paces, name = job.sizer.paces, worker.name
     if not job.sizer.sizes[name]:
         return 0.0
-    if not (typical := paces.typical) or not job.sizer.lags(name):
+    # In async mode a worker that only seems slow loses little: its last step of the epoch.
+    lags = job.sizer.lags(name) or (not leases.lock_step and paces.ratio(name) > SLOW)
+    if not (lags and (typical := paces.typical)):
         return math.inf
     # The examples that the others train during one of its steps.
     passing = max(paces.seconds(name) * (typical.total - paces.speed(name)), 1.0)

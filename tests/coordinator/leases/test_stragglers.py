@@ -177,6 +177,16 @@ def test_first_steps_that_all_take_long_make_nobody_slow(monkeypatch):
     assert found["workers"][-1]["examples"] == pytest.approx(2 * 80 + BATCH, abs=BATCH)
 
 
+@pytest.mark.mostly_long(3)
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("mode", ["async", "bounded", "sync"])
+@pytest.mark.parametrize(("ratio", "jitter"), [(1, 0.5), (2, 0.2)])
+def test_noise_makes_nobody_slow(ratio, jitter, mode, seed):
+    found = report(simulated(ratio, jitter=jitter, seed=seed), mode, 960, 4)
+    assert [worker["slowdown"] for worker in found["workers"]] == [None] * 4
+    assert found["workers"][-1]["examples"] > 0.7 * 4 * 960 / (3 * ratio + 1)
+
+
 def test_the_status_names_it():
     status = convert(report(simulated(100), epochs=5), Status)
     assert [worker.slowdown for worker in status.workers] == [None, None, None, pytest.approx(100, rel=0.05)]
