@@ -57,7 +57,7 @@ class Client(NumpyClient):
         except BaseException:
             self._stop_embedded()
             raise
-        self._pid = os.getpid()
+        self._pid, self._connection.alone = os.getpid(), bool(self._embedded and not hosted)
         atexit.register(self._at_exit)
         if not self._embedded:
             _swap_sigterm_handler(signal.SIG_DFL, self._at_sigterm)

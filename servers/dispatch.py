@@ -4,6 +4,7 @@ mypy checks that each method returns the reply that its request is declared with
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from heteps.coordinator import leasing
@@ -11,8 +12,9 @@ from heteps.coordinator.coordinator import Coordinator
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.errors import HetepsError
-from heteps.protocol.messages import commands, leases, members, raft, shards, training
+from heteps.protocol.messages import commands, files, leases, members, raft, shards, training
 from heteps.protocol.messages.base import Context, Failure, Message, Request, Respond
+from heteps.servers.checkpoints.relay import FileRelay
 from heteps.servers.checkpoints.writer import CheckpointWriter
 from heteps.servers.consensus.election import Election
 from heteps.servers.node import Component, Node
@@ -42,6 +44,10 @@ def _checkpoints(kind: type[Message[T]], method: Callable[[CheckpointWriter, Req
     return Handler(kind, "checkpoints", lambda node, request, respond: respond(method(node.checkpoints, request)))
 
 
+def _relay(kind: type[Message[T]], method: Callable[[FileRelay, Request[Any], Path | None], T]) -> Handler:
+    return _checkpoints(kind, lambda writer, request: method(writer.relay, request, writer.path_for(request.context)))
+
+
 def _election(kind: type[Message[T]], method: Callable[[Election, Request[Any], Respond[T]], None]) -> Handler:
     return Handler(kind, "election", lambda node, request, respond: method(node.election, request, respond))
 
@@ -66,7 +72,10 @@ _TABLE = (
     Handler(shards.Replicate, "agent", lambda node, request, respond: node.agent.shards.replicate(request, respond)),
     _shard_set(shards.Fetch, ShardSet.fetch),
     _checkpoints(shards.FetchCheckpoint, CheckpointWriter.fetch),
-    _checkpoints(members.FetchRetained, CheckpointWriter.fetch_retained),
+    _checkpoints(files.FetchRetained, CheckpointWriter.fetch_retained),
+    _relay(files.PutFile, FileRelay.put),
+    _relay(files.StatFile, FileRelay.stat),
+    _relay(files.GetFile, FileRelay.get),
     _election(raft.Locate, Election.on_locate),
     _election(raft.RequestVote, Election.on_request_vote),
     _election(raft.Follow, Election.on_follow),

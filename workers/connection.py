@@ -36,6 +36,7 @@ class Connection:
 
     session_type: type[Session] = Session
     worker_type: Callable[[Session], Worker] = Worker
+    alone = False  # whether its job is private to this process, so that no other worker can ever join
 
     def __init__(self, addresses: Sequence[Address], name: str | None, timeout: float) -> None:
         compression = settings.compression()

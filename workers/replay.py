@@ -2,12 +2,10 @@
 
 import warnings
 
-from heteps.errors import LinkError
-from heteps.protocol.coordinator_client import RETRY_SECONDS, Wait
-from heteps.protocol.effects import Coroutine, send
+from heteps.errors import HetepsError
+from heteps.protocol.effects import Coroutine
 from heteps.protocol.memory import TRANSFER_BYTES
-from heteps.protocol.messages.base import Failure, Request, retryable
-from heteps.protocol.messages.members import FetchRetained
+from heteps.protocol.messages.files import FetchRetained
 from heteps.workers.exchange import Exchange
 
 
@@ -37,22 +35,13 @@ class ReplayExchange(Exchange):
             wanted = array <= len(section.rule.slots) and (frozen or section.rule.pushed)
             for at in range(section.start, section.stop, TRANSFER_BYTES) if wanted else ():
                 into = memory[at : min(at + TRANSFER_BYTES, section.stop)]
-                request = Request(FetchRetained(self.routes.model, array, at), self._client.context(), into=[into])
-                if refusal := (yield from self._fetch(request)):
-                    self._warn(refusal.text)
+                try:
+                    yield from self.session.transfer(FetchRetained(self.routes.model, array, at), into=[into])
+                except HetepsError as error:
+                    self._client.check()  # unless the job is over
+                    self._warn(str(error))
                     return False
         return True
-
-    def _fetch(self, request: Request[FetchRetained]) -> Coroutine[Failure | None]:
-        client, wait = self._client, Wait(self._client)
-        while True:
-            if address := client.coordinator:
-                (answer,) = yield from send([(address, request)], client.deadlines.bulk, bulk=True)
-                if not retryable(answer):
-                    return answer if isinstance(answer, Failure) else None
-            wait.go_on("the weights of an earlier model", error=LinkError)
-            yield RETRY_SECONDS
-            yield from self.routes.refresh()
 
     def _warn(self, why: str) -> None:
         if self._warned != self.routes.model:

@@ -1,16 +1,17 @@
 """A worker's membership of its job: joining, heartbeats, coming back and leaving."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import structs
 
-from heteps.errors import HetepsError
-from heteps.protocol.coordinator_client import FAREWELL_SECONDS, CoordinatorClient
-from heteps.protocol.effects import Coroutine
+from heteps.errors import HetepsError, LinkError
+from heteps.protocol.coordinator_client import FAREWELL_SECONDS, RETRY_SECONDS, CoordinatorClient, Wait
+from heteps.protocol.effects import Coroutine, send
+from heteps.protocol.memory import Buffer
 from heteps.protocol.messages import leases, members, training
-from heteps.protocol.messages.base import Ack, Message
+from heteps.protocol.messages.base import Ack, Message, Request, accepted, retryable
 from heteps.workers.meter import COMPUTE, OTHER, WAITING, PhaseMeter
 
 T = TypeVar("T")
@@ -50,6 +51,22 @@ class Session:
             return reply
         finally:
             self.meter.enter(after)
+
+    def transfer(
+        self, message: Message[T], buffers: Sequence[Buffer] = (), into: Sequence[Buffer] = ()
+    ) -> Coroutine[T]:
+        """Send the coordinator's server a request with buffers, over the link for bulk."""
+        client, wait = self.client, Wait(self.client)
+        while True:
+            if address := client.coordinator:
+                request = Request(message, client.context(), buffers, into)
+                (answer,) = yield from send([(address, request)], client.deadlines.bulk, bulk=True)
+                if not retryable(answer):
+                    self.statistics.activity += 1
+                    return accepted(answer)
+            wait.go_on(client.sought, error=LinkError)
+            yield RETRY_SECONDS
+            yield from client.attempt(members.Heartbeat(self._statistics()))  # which finds a new coordinator
 
     def heartbeat(self) -> Coroutine[None]:
         """Send heartbeats until the job is over. They go on through a slow step, which is therefore no death."""

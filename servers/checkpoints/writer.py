@@ -4,17 +4,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from heteps.errors import HetepsError, ProtocolError
+from heteps.errors import HetepsError, Moved, ProtocolError
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Coroutine, Event, WaitFor
 from heteps.protocol.layout import Layout
 from heteps.protocol.memory import TRANSFER_BYTES, allocate
-from heteps.protocol.messages.base import ACK, Ack, Request
+from heteps.protocol.messages.base import ACK, Ack, Context, Request
 from heteps.protocol.messages.commands import CheckpointWritten, LoadCheckpoint, LoadedCheckpoint, WriteCheckpoint
-from heteps.protocol.messages.members import FetchRetained
+from heteps.protocol.messages.files import FetchRetained
 from heteps.protocol.messages.shards import FetchCheckpoint, Offset, RowCursor, Scanned
 from heteps.servers.checkpoints.checkpoint import Checkpoint
 from heteps.servers.checkpoints.folder import Folder, FolderView, Storage
+from heteps.servers.checkpoints.relay import FileRelay
 from heteps.servers.fetching import fetch, fetch_rows
 from heteps.tables.chunks import read_chunk
 from heteps.tables.keys import BUCKETS, mask_of
@@ -32,6 +33,7 @@ class CheckpointWriter:
     def __init__(self, client: CoordinatorClient, own_path: str | None, storage: Storage) -> None:
         self._client, self._own_path, self._storage = client, own_path, storage
         self.folder: Folder | None = None
+        self.relay = FileRelay()
         self._problem = "This server does not coordinate the job."
         self._loaded: Checkpoint | None = None
         self._retained: tuple[int, Checkpoint | None] = -1, None  # the one that a worker has last read
@@ -48,6 +50,7 @@ class CheckpointWriter:
 
     def close(self) -> None:
         folder, self.folder, self._loaded = self.folder, None, None
+        self.relay, self._retained = FileRelay(), (-1, None)
         if folder:
             folder.close()
 
@@ -65,6 +68,12 @@ class CheckpointWriter:
 
     def view(self, path: str) -> FolderView:
         return self._storage.view(Path(self._own_path or path))
+
+    def path_for(self, sender: Context) -> Path | None:
+        """The folder that this server holds, for a member of its job."""
+        if sender.job is None or sender.job != self._client.job:
+            raise Moved("This server is not in that job.")
+        return folder.path if (folder := self.folder) else None
 
     def fetch_retained(self, request: Request[FetchRetained]) -> Ack:
         wanted, (model, checkpoint) = request.message, self._retained

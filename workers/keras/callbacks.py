@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import keras
 from heteps.config import settings
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
+from heteps.workers.keras.checkpoint_file import CheckpointFile
 
 _GATED_HOOKS = ("train_batch_begin", "train_batch_end", "test_begin", "test_end", "test_batch_begin", "test_batch_end")
 _BATCH_HOOKS = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}  # with aliases
@@ -25,12 +27,15 @@ class ChiefOnly(keras.callbacks.Callback):  # type: ignore[misc]
     """A wrapper that runs a writer only while this worker is the chief.
 
     The writer is started when it is first needed. One that takes over in mid-training appends to what is there.
+    At the end, every worker gets a ModelCheckpoint's last file.
     """
 
-    def __init__(self, writer: Any, connection: Connection) -> None:
+    def __init__(self, writer: Any, connection: Connection, number: int = 0) -> None:
         super().__init__()
         self.writer, self._connection = writer, connection
         self._started = self._past_first_epoch = False
+        saves = isinstance(writer, keras.callbacks.ModelCheckpoint)
+        self._file = CheckpointFile(writer, connection, number) if saves else None
         self._epoch: int | None = None  # one that has begun, which the writer has not been told
         for hook in (f"on_{name}" for name in _GATED_HOOKS):
             setattr(self, hook, self._gated(hook))
@@ -44,8 +49,10 @@ class ChiefOnly(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._ready():
-            self.writer.on_epoch_end(epoch, logs)
-        elif isinstance(self.writer, keras.callbacks.ModelCheckpoint):
+            self._call("on_epoch_end", epoch, logs)
+            if self._file:
+                self._file.upload()
+        elif self._file:
             self.writer.set_model(self.model)
             private.note_best(self.writer, logs)
         self._past_first_epoch = True
@@ -53,13 +60,19 @@ class ChiefOnly(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_end(self, logs: Any = None) -> None:
         if self._started:  # it may have files to close, even if it is chief no longer
             self.writer.on_train_end(logs)
+        if self._file:
+            self._file.download()
 
     def _gated(self, hook: str) -> Callable[..., None]:
         def call(*args: Any, **kwargs: Any) -> None:
             if self._ready():
-                getattr(self.writer, hook)(*args, **kwargs)
+                self._call(hook, *args, **kwargs)
 
         return call
+
+    def _call(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        with self._file.watching() if self._file else nullcontext():
+            getattr(self.writer, hook)(*args, **kwargs)
 
     def _ready(self) -> bool:
         if not self._connection.worker.is_chief:
@@ -98,7 +111,7 @@ class Callbacks:
     """The callbacks of one `fit`. Every worker runs them with the job's logs, but only the chief runs the writers."""
 
     def __init__(self, given: Sequence[Any], model: Any, connection: Connection, **params: Any) -> None:
-        own = [ChiefOnly(callback, connection) if is_writer(callback) else callback for callback in given]
+        own = [ChiefOnly(each, connection, n) if is_writer(each) else each for n, each in enumerate(given)]
         pairs = list(zip(given, own, strict=True))
         self.listening = {
             hook: [run for callback, run in pairs if _overrides(callback, hook) or _overrides(callback, alias)]

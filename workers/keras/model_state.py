@@ -9,7 +9,7 @@ from heteps.optimizers.kernels import Floats, checksum
 from heteps.protocol.messages.training import ModelSignature, Payload
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import PushedRows
-from heteps.workers.keras import private
+from heteps.workers.keras import private, rates
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.variables import SharedVariable, accumulation, rule_of
 
@@ -42,7 +42,10 @@ class ModelState:
         signature.variables = self.buffers.layout.variables
         signature.script["tables"] = tables.signature or None
         payload = Payload(iterations=updates or [0], steps=raw, tables=tables.declared, sample=sample)
+        payload.described_rate, self.rate = rates.describe(optimizers), rates.SharedRate(connection)
         chiefs = self._run(self._worker.declare(self.buffers, signature, payload, self._stage_slots, tables.first_rows))
+        if self._worker.earlier_rate:
+            self.rate.note_change(self._worker.earlier_rate, payload.described_rate)
         self.iterations, self.chiefs_sample = chiefs.steps, chiefs.sample  # as declared
         # Whether this worker did not have the chief's weights.
         self.differed = tables.adopt(chiefs.tables) or self.binding.first_changed() is not None

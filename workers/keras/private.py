@@ -52,6 +52,11 @@ def raw_iterations(optimizer: Any) -> Any:
     return optimizer._iterations
 
 
+def rate_as_given(optimizer: Any) -> Any:
+    """The variable, schedule or function behind `optimizer.learning_rate`, which gives only its present value."""
+    return optimizer._learning_rate
+
+
 def trained_by(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
@@ -91,6 +96,23 @@ def saving_within(checkpoint: Any, state: Callable[[], AbstractContextManager[No
         yield
     finally:
         del checkpoint._save_model
+
+
+@contextmanager
+def noting_saves(checkpoint: Any, note: Callable[[int, int | None, dict[str, Any]], None]) -> Iterator[None]:
+    """Have a ModelCheckpoint call `note` with the epoch, the batch and the logs whenever it is about to save."""
+    should_save = checkpoint._should_save_model
+
+    def should_save_and_note(epoch: int, batch: int | None, logs: Any, path: str) -> bool:
+        if saves := bool(should_save(epoch, batch, logs, path)):
+            note(epoch, batch, logs or {})
+        return saves
+
+    checkpoint._should_save_model = should_save_and_note
+    try:
+        yield
+    finally:
+        del checkpoint._should_save_model
 
 
 def note_best(checkpoint: Any, logs: Any) -> None:

@@ -57,7 +57,8 @@ class FailureDetector:
     def hear(self, member: Member, unreachable: str | None) -> None:
         """A worker that cannot reach a server which answers the others is of no use, so it counts as silent."""
         job, server = self._job, self._members.members.get(unreachable or "")
-        if job.rollback or not (server and server.live and self._fresh(server)):
+        was_cut_off, member.cut_off = member.cut_off, bool(server and server.live and self._fresh(server))
+        if job.rollback or not (was_cut_off and member.cut_off):
             (member.delay if member.info.role == "worker" else job.delay).observe(job.now - member.seen, job.now)
             member.seen = job.now
         if member.name in self._members.expected and member.incarnation <= job.outdated:  # it is yet to notice

@@ -45,6 +45,7 @@ class Member(Struct, dict=True, eq=False):
     def __post_init__(self) -> None:
         self.seen = 0.0
         self.delay = DelayEstimate()  # of a worker's link
+        self.cut_off = False  # whether its last message said that it cannot reach a server
         self.connected = False  # whether its process keeps a connection to the coordinator alive
         self.reported = 0.0  # when its statistics last came
         self.told = False  # whether it has heard of the job's end

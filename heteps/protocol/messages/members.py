@@ -220,14 +220,6 @@ class Abort(Message[Ack]):
     reason: str
 
 
-class FetchRetained(Message[Ack]):
-    """A replaying worker's read of the weights that an earlier model ended with, or of its optimizer's state."""
-
-    model: Count
-    array: Count
-    byte: Count
-
-
 class Save(Message[Ack]):
     """A request for a checkpoint, which is answered when that is over. A repeated one has the same key."""
 

@@ -1,0 +1,57 @@
+"""Keeping the workers' learning rates equal, and honouring one that a resumed script has changed."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from heteps.protocol.messages.training import Payload
+from heteps.workers.connection import Connection
+from heteps.workers.keras import private
+
+_SAMPLED_STEPS = (0, 10, 100, 1_000, 10_000, 100_000)
+
+
+def describe(optimizers: Sequence[Any]) -> str:
+    """The optimizers' rates in words, which differ if the script has changed one. A schedule is sampled."""
+    described = []
+    for optimizer in optimizers:
+        rate = private.rate_as_given(optimizer)
+        if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            values = (float(rate(keras.ops.convert_to_tensor(step, "int64"))) for step in _SAMPLED_STEPS)
+            described.append(f"{type(rate).__name__}({', '.join(f'{value:.5g}' for value in values)})")
+        else:
+            described.append(f"{float(keras.ops.convert_to_tensor(optimizer.learning_rate)):.5g}")
+    return " and ".join(described)
+
+
+class SharedRate:
+    """The learning rate of one declared model. It is the chief's, or on a replay the one that the job has recorded."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._worker = connection, connection.worker
+        self._last: float | None = None
+        self._changed = False  # by the script, since the run that is being resumed
+
+    def note_change(self, earlier: str, now: str) -> None:
+        if not self._changed:
+            self._changed = True
+            if self._connection.session.position.rank == 0:
+                warnings.warn(
+                    f"heteps: the job resumes from a checkpoint whose learning rate was {earlier}, and the script now "
+                    f"has {now}. What is left to train uses the script's.",
+                    stacklevel=1,
+                )
+
+    def synchronize(self, optimizer: Any) -> None:
+        """Wait for every worker, and take the chief's rate. A recorded one must not undo a change of the script."""
+        rate = optimizer.learning_rate
+        own = float(rate.numpy()) if isinstance(rate, keras.Variable) else None
+        chiefs = self._connection.run(self._worker.barrier(Payload(rate=own))).chief.rate
+        if own is None or chiefs is None:
+            return
+        if self._worker.resumed and chiefs != own and own != self._last:  # this worker's script has set it
+            self.note_change(f"{chiefs:.5g}", f"{own:.5g}")
+        self._last = own if self._worker.resumed and self._changed else chiefs
+        rate.assign(self._last)
