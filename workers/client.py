@@ -12,6 +12,7 @@ from heteps.config.arguments import number, whole
 from heteps.errors import HetepsError
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
+from heteps.workers import streams
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
@@ -122,6 +123,7 @@ class NumpyClient(Ranked):
                 "To start afresh, give --checkpoint-dir another folder."
             )
         self._arrays = arrays
+        streams.diverge(worker, again=True)  # batches that the script draws at random must differ
         self.barrier()  # nobody pushes before all have the initial values
         return arrays.copy(buffers)
 

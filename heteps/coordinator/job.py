@@ -311,6 +311,12 @@ class Job(JobRecord):
                 self.no_workers_since = self.now
             self.note(f"{worker.name} was turned away: its script differs.")
             raise HetepsError(problem)
+        elif collective.checkpoint and self.model == arrival.number == len(self.collectives) - 1:
+            # Nothing was trained with the data that the checkpoint describes, so the first worker's replaces it.
+            first = all(other is worker or other.collective < arrival.number for other in workers())
+            if first:
+                collective.broadcast.chief.sample = arrival.payload.sample
+                self.changed()
 
     def _chief_for(self, collective: Collective) -> Member | None:
         members = self.membership

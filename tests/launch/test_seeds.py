@@ -22,10 +22,12 @@ with heteps.Client() as client:
         print(json.dumps(drawn), file=file)
     assert "tensorflow" not in sys.modules
     client.declare({"w": np.zeros(4)})
+    with open("batches", "a") as file:
+        print(np.random.rand(), file=file)
     if client.rank == 1 and "fault" in sys.argv and not os.path.exists("killed"):
         open("killed", "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
-    while "fault" in sys.argv and len(open("drawn").readlines()) < 3:
+    while "fault" in sys.argv and len(open("batches").readlines()) < 3:
         client.push({"w": np.ones(4)})
 """
 
@@ -56,6 +58,7 @@ def no_hash_seed(monkeypatch):
 def test_a_job_keeps_its_seeds_through_restarts_and_resumes(commands):
     first, *others = run(commands, "fault", flags=["--checkpoint-dir=saved"])
     assert others == [first, first]
+    assert len(set((commands.folder / "batches").read_text().split())) == 3
     assert run(commands, flags=["--checkpoint-dir=saved"])[0] == first
     assert differing(first, run(commands)[0]) == ["hash", "python", "numpy"]
 
@@ -68,6 +71,7 @@ def test_the_users_seeds_win(commands):
     )
     (plain := commands.python("-c", code, env={"PYTHONHASHSEED": "3"})).succeed()
     assert run(commands, "own", HETEPS_SEED="7", PYTHONHASHSEED="3") == [json.loads(plain.out)] * 2
+    assert len(set((commands.folder / "batches").read_text().split())) == 1
     assert differing(*run(commands, HETEPS_SEED="random")) == ["hash", "python", "numpy"]
 
 

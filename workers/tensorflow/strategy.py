@@ -99,8 +99,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
     def distribute_datasets_from_function(self, dataset_fn: Callable[[Any], Any], options: Any = None) -> Any:
         """For a custom loop: each worker makes its own part of the data, as one input pipeline of many."""
         _refuse(options)
-        dataset = dataset_fn(tf.distribute.InputContext(self.world_size, self.rank))
-        return self._datasets.distribute(dataset, shared=False)
+        return self._datasets.of_function(lambda: dataset_fn(tf.distribute.InputContext(self.world_size, self.rank)))
 
     def _end_epoch(self) -> None:
         """End the epoch that a custom loop has left open. No other collective can start before that."""

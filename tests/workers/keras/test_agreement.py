@@ -26,7 +26,9 @@ def test_workers_draw_alike_before_and_after_a_fit(workers, script):
     assert one == other and len(set(one)) == 8
 
 
-@pytest.mark.parametrize("where", ["unseeded", "seeded", "unseeded in hooks", "seeded in hooks", "loop in steps"])
+@pytest.mark.parametrize(
+    "where", ["unseeded", "seeded", "unseeded in hooks", "seeded in hooks", "loop in steps", "own part"]
+)
 def test_no_number_is_drawn_twice_in_training(workers, where):
     assert all(worker[where] for worker in workers)
     drawn = np.concatenate([worker[where] for worker in workers])
@@ -72,12 +74,15 @@ model.fit(rows[:48], rows[:48], epochs=3, validation_data=(rows[48:], rows[48:])
 """
 
 
-def test_a_split_that_differs_stops_the_job(commands):
+def test_a_split_that_differs_stops_the_job_until_it_is_mended(commands):
     run = ("run", "--checkpoint-dir=saved", "--workers=2", commands.write("train.py", SPLIT))
     failed = commands.heteps(*run)
     assert failed.wait(SECONDS) == 1
     assert failed.err.count("Between worker-1 and the chief, the validation data differ") == 1
     assert "epoch" not in failed.out and "Traceback" not in failed.err
+    again = commands.heteps(*run)
+    assert again.wait(SECONDS) == 1 and "and another worker, the validation data differ" in again.err
+    commands.heteps(*run, "0").succeed(SECONDS)
 
 
 def test_a_late_worker_that_differs_leaves_alone_and_a_resume_is_refused(commands):

@@ -99,6 +99,15 @@ def sampled_examples():
     seen["log of sampling"] = list(seen["log"])
 
 
+def own_parts():
+    def part(context):
+        return (
+            tf.data.Dataset.range(10_000).shuffle(10_000).batch(2).map(lambda rows: rows[0] * 10_000 + rows[1]).take(3)
+        )
+
+    seen["own part"] = [np.ravel(batch).tolist() for batch in strategy.distribute_datasets_from_function(part)]
+
+
 def custom_loop():
     with strategy.scope():
         weight, optimizer = tf.Variable(tf.zeros(EXAMPLES)), keras.optimizers.SGD(1.0)
@@ -133,6 +142,7 @@ streams("unseeded")
 counts()
 augmentation()
 sampled_examples()
+own_parts()
 custom_loop()
 keras.utils.set_random_seed(0)
 streams("seeded")

@@ -32,11 +32,12 @@ class DataCheck:
         worker = self._connection.worker
         if not (self._own and encoded) or encoded == self.encoded:
             return
-        other = "the run that wrote the checkpoint" if worker.resumed else "the chief"
+        stored = worker.resumed and worker.exchange.replaying  # else it is that of the first worker to resume
+        other = "the run that wrote the checkpoint" if stored else "another worker" if worker.resumed else "the chief"
         for what, advice, wrong in differences(self._own, msgspec.msgpack.decode(encoded, type=Fingerprint)):
             said = f"Between {self._connection.session.client.who} and {other}, {what}."
             if wrong:
-                afresh = " To start afresh, give --checkpoint-dir another folder." if worker.resumed else ""
+                afresh = " To start afresh, give --checkpoint-dir another folder." if stored else ""
                 self._stop(f"{said} {advice}{afresh} If this is intended, set {settings.CHECK_DATA}=0.")
             _log.warning("heteps: %s %s", said, advice)
             self._warned.append(said)
