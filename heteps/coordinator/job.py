@@ -2,6 +2,7 @@
 
 import zlib
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class JobRecord:
     now: float = 0.0
     model: int = -1  # the last collective that declared one. The plan follows
     pushes: int = 0  # the most that any member knows of
+    unleased_in_doubt: int = 0  # examples of batches with no lease, which a fault may have kept from some shard
     rollback: Rollback | None = None
     outdated: int = 0  # workers up to this incarnation have passed points of the script that a rollback has undone
     retained: list[int] = field(default_factory=list)  # the earlier models whose last checkpoint is kept
@@ -162,6 +164,11 @@ class Job(JobRecord):
             raise HetepsError(f"{cause}, and the job has no checkpoints. Run it with --checkpoint-dir or --copies 2.")
         self.rollback, self.plan = Rollback(cause, self.now, restart, model), Plan(self.plan.version + 1)
         self.changed()
+
+    def doubt_last_batches(self, tallies: Iterable[Tally]) -> None:
+        """Count a mean batch of each of these workers as in doubt, if they train with no lease to hand it on by."""
+        if not any(epoch.record.collective > self.model for epoch in self.epochs[-1:]):
+            self.unleased_in_doubt += sum(-(-tally.examples // tally.pushes) for tally in tallies if tally.pushes)
 
     def is_outdated(self, worker: Member) -> bool:
         """Whether a worker is to start its script again, for work that a rollback has undone and nobody has redone."""

@@ -69,6 +69,8 @@ def rewind(job: Job, saved: SavedJob, earlier_run: str | None) -> None:
         for epoch in saved.epochs:
             epoch.started, epoch.ended = 0.0, None if epoch.ended is None else epoch.ended - epoch.started
     job.restore(saved.model, saved.collectives, saved.epochs)
+    if len(saved.collectives) in job.streams:  # a custom loop was in mid-epoch, with a batch drawn by each worker
+        job.doubt_last_batches(saved.shard.tallies.values())
 
 
 def progress(saved: SavedJob) -> str:

@@ -72,6 +72,8 @@ class Display:
             self.remark(abort.detail or abort.reason)
         elif any(worker.pid for worker in status.workers):
             self.say("\n".join([*text.worker_lines(status), *text.bottleneck_lines(status)]))
+            if count := status.inexact_examples:
+                self.remark(f"after the faults above, up to {count:,} example(s) were not trained exactly once.")
         else:
             self.remark("no worker joined the job. Does the script make a heteps.Strategy or Client?")
 

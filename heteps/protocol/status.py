@@ -183,6 +183,7 @@ class Status(Struct, kw_only=True):
     tables: list[TableStatus] = []
     epochs: list[EpochStatus]
     refused: dict[str, Count] = {}  # pushes, by reason
+    inexact_examples: Count = 0  # those of all epochs, and a batch for each worker that was lost with no lease
     lost_updates: Count = 0  # only in reports of earlier releases, which restored one shard and kept the others
     checkpoints: Checkpoints | None = None
     events: list[JobEvent] = []

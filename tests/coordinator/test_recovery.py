@@ -156,3 +156,19 @@ def test_no_malformed_copy_of_a_request_harms_the_job():
         kind[0] for kind in kinds
     }
     np.testing.assert_array_equal(workers[0].result, 2)
+
+
+@pytest.mark.parametrize(("leased", "examples"), [(True, 0), (False, 8)])
+def test_the_report_counts_the_batch_of_a_worker_that_is_lost_with_no_lease(leased, examples):
+    def script(worker):
+        yield from worker.declare()
+        if leased:
+            yield from worker.epoch(WIDTH)
+        for _ in range(0 if leased else 5):
+            yield from worker.exchange.apply(Update(1.0, 8))
+        yield 2.0
+
+    job = ScriptedJob(cluster(w={"replicas": 2})).start_servers()
+    _, victim = (job.worker(name, script) for name in PAIR)
+    job.at(1.5, lambda: (victim.kill(), job.died(victim)))
+    assert job.run()["inexact_examples"] == examples

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -19,8 +20,11 @@ def describe(optimizers: Sequence[Any]) -> str:
     for optimizer in optimizers:
         rate = private.rate_as_given(optimizer)
         if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-            values = (float(rate(keras.ops.convert_to_tensor(step, "int64"))) for step in _SAMPLED_STEPS)
-            described.append(f"{type(rate).__name__}({', '.join(f'{value:.5g}' for value in values)})")
+            values = []
+            with suppress(Exception):  # the user's schedule may be defined only for the steps that it trains
+                for step in _SAMPLED_STEPS:
+                    values.append(f"{float(rate(keras.ops.convert_to_tensor(step, 'int64'))):.5g}")
+            described.append(f"{type(rate).__name__}({', '.join(values)})")
         else:
             described.append(f"{float(keras.ops.convert_to_tensor(optimizer.learning_rate)):.5g}")
     return " and ".join(described)

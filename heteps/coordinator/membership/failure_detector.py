@@ -9,7 +9,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.errors import HetepsError, ProtocolError, listed, suggestion
 from heteps.protocol.messages.base import Context
-from heteps.protocol.messages.members import Died, Drain, Join, MemberInfo
+from heteps.protocol.messages.members import Died, Drain, Join, MemberInfo, Tally
 
 _ADVICE = "or raise --timeout (HETEPS_TIMEOUT)"
 _MOST_DOUBLINGS = 6
@@ -94,6 +94,7 @@ class FailureDetector:
         job.no_workers_since = job.now if self._is_last_needed(worker) else None
         was_chief = worker is members.live_chief()
         members.lose(worker)
+        job.doubt_last_batches([job.tallies.get(worker.name, Tally())])
         chief = members.appoint() if was_chief else None
         job.note(f"{worker.name} {why}." + (f" {chief.name} is now the chief." if chief else ""))
 

@@ -51,6 +51,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
             "stale": sum(worker.stale for worker in workers),
             "not_finite": sum(member.refused_not_finite for member in (*servers, *workers)),
         },
+        inexact_examples=job.unleased_in_doubt + sum(e.record.result.inexact for e in job.epochs if e.record.result),
         checkpoints=None if folder is None else job.checkpoints,
         events=list(job.events),
     )

@@ -23,9 +23,12 @@ OWNERS = {
     "SGD": (lambda: built(keras.optimizers.SGD(momentum=0.5)), "_trainable_variables _var_key"),
     "Adam": (
         lambda: built(keras.optimizers.Adam(amsgrad=True)),
-        "_iterations _distribution_strategy _use_weight_decay _distributed_tf_update_step",
+        "_iterations _learning_rate _distribution_strategy _use_weight_decay _distributed_tf_update_step",
     ),
-    "ModelCheckpoint": (lambda: keras.callbacks.ModelCheckpoint, "_save_model _set_monitor_op _is_improvement"),
+    "ModelCheckpoint": (
+        lambda: keras.callbacks.ModelCheckpoint,
+        "_save_model _should_save_model _set_monitor_op _is_improvement",
+    ),
     "Operation": (lambda: tf.Operation, "_update_input"),
     "tensor": (lambda: tf.ones(1), "_numpy"),
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
