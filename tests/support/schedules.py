@@ -7,11 +7,12 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 
 from heteps.testing import Fault, SimulatedCluster
+from tests.support.accumulating import accumulating
 from tests.support.counting_table import counting_rows
 from tests.support.simulated_jobs import count
 
@@ -141,20 +142,40 @@ class Schedule:
         self._add("join", everyone, at=at + 1)
 
 
+def variations(seed):
+    """What a seed's job has beside plain counters: a table, gradient accumulation, a kind of `fit`'s data.
+
+    The seeds take turns, so that each variation meets every guard.
+    """
+    turn, found = seed // len(GUARDS), {}
+    if turn % 3 == 2:
+        found["table"] = counting_rows()
+    if turn % 12 in (3, 7, 9):
+        found["accumulation"] = accumulating(2 + turn % 5)
+    if turn % 6 == 1:
+        from tests.support.counting_sources import KINDS, counting_source  # noqa: PLC0415 - it loads TensorFlow
+
+        kind = list(KINDS)[turn // 6 % len(KINDS)]
+        found[f"source: {kind}"] = counting_source(kind)
+    return found
+
+
 def judge(seed):
-    """Returns how often each kind of fault has fired."""
-    schedule = Schedule(seed)
-    with counting_rows() if seed // len(GUARDS) % 3 == 2 else nullcontext() as table:
-        result = schedule.run()
+    """Returns how often each kind of fault has fired, and which variations the job had."""
+    with ExitStack() as stack:
+        entered = {name: stack.enter_context(variation) for name, variation in variations(seed).items()}
+        result = Schedule(seed).run()
     counts, report = result.weights["counts"], result.report
-    if table:
+    if table := entered.get("table"):
         counts = np.concatenate([counts, table.counts.T])
     assert report["state"] == "finished"
     assert all(set(epoch["examples_by_shard"]) == {EXAMPLES} for epoch in report["epochs"])
     assert len(report["epochs"]) == EPOCHS
+    assert not any(epoch["inexact_examples"] for epoch in report["epochs"])
     assert np.abs(counts - counts.round()).max() < 1e-3
     np.testing.assert_array_equal(counts.round(), EPOCHS)
     fired = Counter(rollback=(report["checkpoints"] or {}).get("rollbacks", 0))
+    fired.update(name for name, seen in entered.items() if name != "accumulation" or seen.jobs)
     for fault, times in result.fired.items():
         role = "" if fault.member is None else " of a server" if fault.member[0][0] == "s" else " of a worker"
         fired[fault.kind + role] += bool(times)

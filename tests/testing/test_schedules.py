@@ -24,4 +24,4 @@ def test_each_example_is_applied_once_whatever_happens(first):
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise
-    assert fired.keys() == KINDS
+    assert fired.keys() >= KINDS | {"rollback", "table", "accumulation"}
