@@ -1,5 +1,6 @@
 """A slow worker does not slow a job. The oracle is the same job without it, in virtual time, and exact counts."""
 
+import re
 from functools import cache
 from itertools import pairwise
 
@@ -247,3 +248,12 @@ def test_an_example_that_is_slow_on_every_worker_is_taken_over_once():
 
     _, job = scripted(Stuck, 120, None, epochs=1)
     assert sum(batch.start == 118 for worker in job.workers for batch in worker.batches) == 2
+
+
+def test_nothing_is_taken_over_while_a_drain_holds_pushes(monkeypatch):
+    steps, compute = [], Script.compute
+    monkeypatch.setattr(Script, "compute", lambda *arguments: steps.append(arguments) or compute(*arguments))
+    faults = [Fault("drain", "s-1", at=0.35), Fault("delay", op="fetch", by=1.4)]
+    found = count(simulated(1.5, faults=faults), "bounded", examples=192, epochs=1, max_staleness=0).report
+    assert float(re.search(r"held for (\S+) s", " ".join(event["text"] for event in found["events"]))[1]) > 1.5
+    assert len(steps) == 192 // BATCH
