@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 
+from heteps.config.printable import printable
 from heteps.config.units import show_bandwidth, show_bytes
 from heteps.protocol.status import PHASES, STEP_PHASES, EpochStatus, PlanPreview, ServerPlacement, ServerStatus, Status
 
@@ -46,7 +47,7 @@ def plan_lines(plan: Status | PlanPreview) -> list[str]:
     ]
     reference = f", reference batch {plan.reference_batch}" if plan.reference_batch else ""
     return [
-        f"Plan for {plan.name}: {show_bytes(total)} of weights{reference}",
+        f"Plan for {printable(plan.name)}: {show_bytes(total)} of weights{reference}",
         *table(rows),
         *table([{"worker": worker.name, "batch": worker.batch_size} for worker in plan.workers]),
     ]

@@ -191,7 +191,8 @@ def test_a_latecomer_passes_over_a_model_that_has_been_replaced():
 
     job = start(script)
     late = job.worker(None, script, delay=0.5)
-    assert job.run()["plan"] == 2
+    with pytest.warns(UserWarning, match="its own copy of that stays untrained"):
+        assert job.run()["plan"] == 2
     np.testing.assert_array_equal(late.result, np.tile(np.arange(WIDTH) < EXAMPLES, (SHARDS, 1)))
 
 

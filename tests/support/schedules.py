@@ -153,7 +153,7 @@ def variations(seed):
     if turn % 12 in (3, 7, 9):
         found["accumulation"] = accumulating(2 + turn % 5)
     if turn % 6 == 1:
-        from tests.support.counting_sources import KINDS, counting_source  # noqa: PLC0415 - it loads TensorFlow
+        from tests.support.counting_sources import KINDS, counting_source  # it loads TensorFlow
 
         kind = list(KINDS)[turn // 6 % len(KINDS)]
         found[f"source: {kind}"] = counting_source(kind)

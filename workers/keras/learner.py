@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import keras
-
 from heteps.errors import Unsupported
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.leases import Reach
-from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
+from heteps.protocol.messages.training import EpochSignature, ModelSignature
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
 from heteps.workers.keras import compatibility, logs, private, reader, variables
@@ -54,12 +52,7 @@ class KerasLearner(Learner):
         """Spread what callbacks have done: the chief's weights and rate, and anyone's `stop_training`."""
         self._check_tables()
         self._model.stop_training = self.state.synchronize(stop=bool(self._model.stop_training))
-        rate = self._optimizer.learning_rate
-        settable = isinstance(rate, keras.Variable)
-        payload = Payload(rate=float(rate.numpy()) if settable else None)
-        chiefs = self._run(self._connection.worker.barrier(payload)).chief.rate
-        if settable and chiefs is not None:
-            rate.assign(chiefs)
+        self.state.rate.synchronize(self._optimizer)
 
     def check_optimizer(self) -> None:
         if self._model.optimizer is not self._compiled_optimizer or self.state.slots_changed():

@@ -1,6 +1,7 @@
 """What a shard does with resent, wrong, stale and fenced requests, and while pushes are paused."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -179,12 +180,15 @@ def test_a_push_that_is_far_too_stale_is_refused_and_its_examples_stay_open(serv
 
 def test_while_pushes_are_paused_only_those_pass_that_another_shard_has_taken(server):
     server.pause({"1": (0, 5)})
+    held = []
     for incarnation in (1, 2):
-        with pytest.raises(Moved):
-            server.push(step(64, incarnation=incarnation, sequence=6))
+        late = step(64 + 64 * incarnation, incarnation=incarnation, sequence=6)
+        server.serve(Shard.push, received(late), partial(list.append, held))
     assert server.push(step(64, sequence=5)).counted == 128
+    assert not held
     server.resume(None)
-    assert server.push(step(128, incarnation=2)).counted == 192
+    server.release()
+    assert [reply.counted for reply in held] == [192, 256]
 
 
 _numbers = st.sampled_from([-1, 0, 1, 2, 3, 4, 60, 64, 65, 128, 1 << 31, 1 << 63])
