@@ -15,7 +15,7 @@ from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
 from heteps.errors import HetepsError
 from heteps.protocol.messages.commands import ShardState
-from heteps.protocol.messages.training import EpochSignature
+from heteps.protocol.messages.training import BarrierSignature, EpochSignature
 
 VERSION = 2
 
@@ -35,7 +35,9 @@ class SavedJob(Struct):
 
 
 def save(job: Job, shard: ShardState) -> bytes:
-    epochs, streams = [each.record for each in job.epochs], [(n, each.next) for n, each in job.streams.items()]
+    epochs, streams = [each.record for each in job.epochs], sorted((n, s.next) for n, s in job.streams.items())
+    if streams and _before_first_step(job, shard):
+        streams.pop()  # so that epoch starts afresh
     saved = SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard, job.seed, job.retained)
     return msgpack.encode(saved)
 
@@ -69,7 +71,7 @@ def rewind(job: Job, saved: SavedJob, earlier_run: str | None) -> None:
         for epoch in saved.epochs:
             epoch.started, epoch.ended = 0.0, None if epoch.ended is None else epoch.ended - epoch.started
     job.restore(saved.model, saved.collectives, saved.epochs)
-    if len(saved.collectives) in job.streams:  # a custom loop was in mid-epoch, with a batch drawn by each worker
+    if saved.streams and _in_mid_epoch(saved):  # each worker had drawn a batch
         job.doubt_last_batches(saved.shard.tallies.values())
 
 
@@ -82,6 +84,19 @@ def progress(saved: SavedJob) -> str:
         return f"step {steps:,}" if steps else "step 0, before any training"
     of = f" of {signature.epochs}" if signature.epochs else ""
     return f"step {steps:,}, {'at the end of' if epoch.result else 'in'} epoch {signature.epoch + 1}{of}"
+
+
+def _before_first_step(job: Job, shard: ShardState) -> bool:
+    """Whether a custom loop has drawn only the batches of the step that declared its model, and applied none."""
+    stream = job.streams[number := max(job.streams)]
+    untrained = not any(clock.iterations or clock.examples for clock in shard.clocks)
+    return untrained and job.model >= number and not any(sequence for sequence, _ in stream.drawn.values())
+
+
+def _in_mid_epoch(saved: SavedJob) -> bool:
+    """Whether the script has passed no barrier since a custom loop began its last epoch."""
+    later = (collective.signature for collective in saved.collectives[saved.streams[-1][0] :])
+    return not any(isinstance(signature, BarrierSignature) and signature.place for signature in later)
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

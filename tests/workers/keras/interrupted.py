@@ -1,11 +1,13 @@
 """A script whose weights count how often each example was applied, and which kills members at set moments.
 
-`interrupted.py fit|loop`, in a folder of its own. Each disaster happens once, whichever process meets it first.
+`interrupted.py fit|loop [SERVER]`, in a folder of its own. It kills the chief, and later that server or else the whole
+job. Each disaster happens once, whichever process meets it first.
 """
 
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -32,8 +34,16 @@ def checkpoints():
     return max(Path("saved").glob("checkpoint-*"), default=Path()).name
 
 
+def kill_the_server(name):
+    status = [Path(sys.executable).with_name("heteps"), "status", "--json", os.environ["HETEPS_ADDRESS"].split(",")[0]]
+    servers = json.loads(subprocess.check_output(status, timeout=60))["servers"]
+    os.kill(next(server["pid"] for server in servers if server["name"] == name), signal.SIGKILL)
+
+
 def kill_the_job():
     """In mid-epoch, once a checkpoint has all that came before."""
+    if sys.argv[2:]:
+        return kill_the_server(sys.argv[2])
     before, deadline = checkpoints(), time.monotonic() + 10  # the last one may have it all already
     while checkpoints() == before and time.monotonic() < deadline:
         time.sleep(0.05)

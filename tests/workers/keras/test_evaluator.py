@@ -73,3 +73,12 @@ def test_an_evaluator_leaves_a_custom_loop_with_code_0(monkeypatch, caplog, dist
             for x in evaluator.experimental_distribute_dataset(data) if distributed else data:
                 step(x)
     assert "a loop of its own" in caplog.text
+
+
+def test_an_evaluator_gets_the_values_that_the_workers_share(monkeypatch):
+    def script(strategy, words):
+        return strategy.broadcast(words), strategy.gather(words), strategy.broadcast(len(words))
+
+    with ThreadPoolExecutor() as threads, evaluated_job(monkeypatch) as (strategy, evaluator):
+        following = threads.submit(script, evaluator, ["its", "own", "words"])
+        assert script(strategy, ["a", "b"]) == following.result(60) == (["a", "b"], [["a", "b"]], 2)

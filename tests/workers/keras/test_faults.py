@@ -1,4 +1,4 @@
-"""The chief is killed, then the whole job; and the same command is run again."""
+"""The chief is killed, and then a server, or the whole job before the same command is run again."""
 
 import csv
 import json
@@ -57,9 +57,25 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
 @pytest.mark.long
 def test_a_custom_loop(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    counts = np.array(interrupted_and_resumed("loop")[0]["counts"]).round()
+    result, report = interrupted_and_resumed("loop")
+    counts = np.array(result["counts"]).round()
     assert counts.max() == EPOCHS
-    assert (EPOCHS - counts[:, 0]).sum() <= 2 * BATCH  # a batch that a worker had drawn as the checkpoint was taken
+    # Each worker had drawn a batch when the checkpoint was taken.
+    assert (EPOCHS - counts[:, 0]).sum() <= report["inexact_examples"] <= 3 * BATCH
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind, server", [("fit", "server-0"), ("loop", "server-1")])
+def test_a_lost_server_takes_the_scripts_back_to_the_start(kind, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("chief killed").touch()
+    run = heteps(*RUN, "--checkpoint-every=999", "--servers=2", SCRIPT, kind, server)
+    assert json.loads(Path("report.json").read_text())["checkpoints"]["rollbacks"] == 1
+    assert "Traceback" not in run.stderr
+    assert_counted(json.loads(Path("result.json").read_text())["counts"], EPOCHS, 1e-3)
+    if kind == "fit":
+        with open("log.csv") as file:
+            assert [int(row["epoch"]) for row in csv.DictReader(file)] == list(range(EPOCHS))
 
 
 def test_a_gradient_that_is_not_finite_once_leaves_no_trace(strategy):
