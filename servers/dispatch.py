@@ -40,6 +40,10 @@ def _shard_set(kind: type[Message[T]], method: Callable[[ShardSet, Request[Any]]
     return Handler(kind, "agent", lambda node, request, respond: respond(method(node.agent.shards, request)))
 
 
+def _backup(kind: type[Message[T]], method: Callable[[ShardSet, Request[Any], Respond[T]], None]) -> Handler:
+    return Handler(kind, "agent", lambda node, request, respond: method(node.agent.shards, request, respond))
+
+
 def _checkpoints(kind: type[Message[T]], method: Callable[[CheckpointWriter, Request[Any]], T]) -> Handler:
     return Handler(kind, "checkpoints", lambda node, request, respond: respond(method(node.checkpoints, request)))
 
@@ -69,7 +73,7 @@ _TABLE = (
     _shard(shards.LookUpRows, Shard.look_up_rows),
     _shard(shards.AssignRows, Shard.assign_rows),
     _shard(shards.ScanRows, Shard.scan_rows),
-    Handler(shards.Replicate, "agent", lambda node, request, respond: node.agent.shards.replicate(request, respond)),
+    _backup(shards.Replicate, ShardSet.replicate),
     _shard_set(shards.Fetch, ShardSet.fetch),
     _checkpoints(shards.FetchCheckpoint, CheckpointWriter.fetch),
     _checkpoints(files.FetchRetained, CheckpointWriter.fetch_retained),

@@ -45,11 +45,16 @@ def test_a_cluster_can_be_used_again():
 
 
 def test_no_socket_thread_sleep_or_clock_is_used(monkeypatch):
-    def refuse(*arguments, **keywords):
-        raise AssertionError("the simulator left virtual time")
+    def refusing(function):
+        def call(*arguments, **keywords):
+            assert threading.current_thread() is not own_thread, "the simulator left virtual time"
+            return function(*arguments, **keywords)  # earlier tests have left threads, such as the clock's
 
+        return call
+
+    own_thread = threading.current_thread()
     expected = noisy(0).trace  # the kernels are compiled by now
     with monkeypatch.context() as patch:
         for owner, name in [(socket, "socket"), (threading.Thread, "start"), (time, "sleep"), (time, "monotonic")]:
-            patch.setattr(owner, name, refuse)
+            patch.setattr(owner, name, refusing(getattr(owner, name)))
         assert noisy(0).trace == expected

@@ -7,10 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heteps.errors import LinkError
+from heteps.transport.clock import awake
 from heteps.transport.pool import Pool
 from heteps.transport.threads import DaemonExecutor
 from heteps.transport.watchdog import Timer, cut_overdue
 from tests.support.commands import DEADLINE, until
+
+
+@pytest.fixture
+def no_standstill(monkeypatch):
+    """A pause of this process, as for garbage collection, would excuse every caller for a while."""
+    monkeypatch.setattr(awake, "stood_still", lambda seconds: False)
 
 
 @given(st.lists(st.integers(1, 100) | st.none(), max_size=40))
@@ -39,7 +46,7 @@ def test_a_block_is_used_again_but_never_lent_twice():
     assert pool.borrow(80, 0).block is not loan.block
 
 
-def test_a_cut_connection_loses_its_block_only_once_nothing_writes_to_it():
+def test_a_cut_connection_loses_its_block_only_once_nothing_writes_to_it(no_standstill):
     pool, cuts = Pool(1, 0), []
     watched = Timer(lambda: cuts.append(True))
     watched.loan = pool.borrow(100, 0)
@@ -52,7 +59,7 @@ def test_a_cut_connection_loses_its_block_only_once_nothing_writes_to_it():
 
 
 @pytest.mark.parametrize(("silences", "cut"), [((6, 6), [0, 1]), ((6, 1), []), ((31, 1), [0])])
-def test_a_slow_caller_hogs_its_block_only_if_no_other_makes_progress(silences, cut):
+def test_a_slow_caller_hogs_its_block_only_if_no_other_makes_progress(silences, cut, no_standstill):
     pool, cuts = Pool(2, 0), []
     timers = [Timer(partial(cuts.append, index)) for index in range(2)]
     for timer, silence in zip(timers, silences, strict=True):
