@@ -104,7 +104,7 @@ class CoordinatorClient:
             return answer
         if retryable(answer) or (self._elects and answer.is_a(OtherJob)):
             if self.coordinator == address:
-                silent = self.awake() - started > timeout / 2
+                silent = self.awake() - started > 0.99 * timeout  # a link that breaks is no sign of its death
                 self.coordinator, self._lost = None, (address if silent else None, self.now())
             return None
         if isinstance(error := answer.error(), JobFailed | JobEnded):
@@ -123,7 +123,7 @@ class CoordinatorClient:
             # If the last coordinator has vanished, waiting for it would hold up the answers of the others.
             timeout = self.deadlines.control / 2
             if self._elects and self.now() - since < self._deadlines.control:
-                addresses, avoided = [address for address in addresses if address != last], last
+                avoided = last  # the others may point to it until they have elected another
         request = Request(Locate("" if self.job else self.own_address), self.context())
         for _ in range(2):
             started = self.awake()
