@@ -117,10 +117,10 @@ class Routes:
                 if not timed_out:
                     yield pause
                     pause = min(2 * pause, _LONGEST_PAUSE)
-                elif (yield from self._answers(shard)):  # only this exchange is slow
-                    client.unreachable, self._doubled = None, timeout
                 progress = yield from self.refresh()
                 self._check_plan(sent)
+                if timed_out and (yield from self._answers(shard)):  # only this exchange is slow
+                    client.unreachable, self._doubled = None, timeout
                 wait.go_on(awaited, None if link_failed[shard] else progress, LinkError)
                 sent = yield from self.start({n: sent.requests[n] for n in link_failed}, timeout)
         finally:

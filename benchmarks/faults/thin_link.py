@@ -106,11 +106,13 @@ def crowd() -> str:
 
 
 def drain() -> str:
-    """2 servers at 100 Mbit/s, 6 workers, 25 MB, of which a drain moves half in 1.05 s at best"""
+    """2 servers at 100 Mbit/s, 6 workers, 25 MB, and one server is drained"""
     with _job(Network(100, "50ms"), 2, 6, 25) as (job, _, _):
         time.sleep(2)
+        seconds = member(job.status(), "server-1")["bytes"] * 8 / 100e6
         job.signal("server-1", signal.SIGTERM)
-        return job.command.expect(r"The pushes under way.*held for .* s\.")[0]
+        event = job.command.expect(r"The pushes under way.*held for .* s\.")[0]
+        return f"{event} Its weights and optimizer state need {seconds:.2f} s."
 
 
 def main() -> None:

@@ -74,8 +74,8 @@ def test_a_killed_first_server_comes_back_at_another_address(
     training.until(lambda: has_saved_first_epoch(folder))  # so the server's death loses no update
     training.pod_of("beside-gpu-0")[1].container.signal(signal.SIGKILL)
     training.until(lambda: started_again(training) and training.runs[-1].ready)
-    if not flags:  # pushes that reach the other shards before this one is restored would count as lost
-        training.until(lambda: "is restored from" in training.runs[-1].container.log.read_text())
+    if not flags:
+        training.until(lambda: "The job goes back" in training.runs[-1].container.log.read_text())
     (folder / "hold").unlink()
     assert training.finish() == "succeeded", training.describe()
     assert started_again(training) == {"beside-gpu-0": 1}

@@ -77,7 +77,7 @@ def test_shards_move_between_gpu_and_cpu_servers_and_through_a_checkpoint(comman
     job.save("before")
     late.process.kill()
     late = commands.heteps(*SERVER, f"--join={first.address}", "--device=cuda:0", "--name=card-1")
-    until(lambda: (status := job.admin.poll_status()) and any("is restored" in event.text for event in status.events))
+    until(lambda: (status := job.admin.poll_status()) and any("goes back" in event.text for event in status.events))
     job.train()
     job.holders(host="cpu", card="cuda:0")
     job.save("after")
