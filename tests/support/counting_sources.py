@@ -124,6 +124,7 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
         def run(self, epoch):
             result = yield from super().run(epoch)
             with randomness.continued(self.streams):
+                self.pipeline.source.pause()
                 self.pipeline.end(epoch)
             return result
 
