@@ -23,7 +23,7 @@ from heteps.protocol.coordinator_client import CoordinatorClient, Wait
 from heteps.protocol.effects import Coroutine, send
 from heteps.protocol.messages.base import Context, Request, Respond
 from heteps.protocol.messages.members import GetSeed, Join
-from heteps.protocol.messages.raft import Entries, Follow, Locate, Location, RequestVote, StateDiff
+from heteps.protocol.messages.raft import Entries, Follow, Locate, Location, LogPosition, RequestVote, StateDiff
 from heteps.protocol.status import Status
 from heteps.servers.agent import ServerAgent
 from heteps.servers.checkpoints.writer import CheckpointWriter
@@ -53,6 +53,7 @@ class Election:
         self.callers: Callable[[], Container[str]] = tuple  # the instance ids of processes that are connected here
         self._voted_for: str | None = None
         self._heard = client.awake()  # from a leader
+        self._refused_at: LogPosition | None = None  # its own position, when it last found a candidate behind it
         self._changed = self.state.applied, client.now()  # the state's position, and when that was first seen
         self._journal: Entries = {}  # of a job that this server may have been in, before a restart
         self._newcomers: dict[str, None] = {}  # the addresses of servers that have looked for a leader in vain
@@ -187,9 +188,11 @@ class Election:
                 yield from self._campaign(self._voters(), transfer=True)
             return True
         job, voters = record.JOB.get(self.state.entries), record.VOTERS.get(self.state.entries) or []
-        if job and job.ended is not None:  # nothing is left for another leader to do
+        if job and job.ended is not None:  # all that is left for a leader is to tell those that lack the end
             if self._client.awake() - self._heard > self._client.deadlines.silence:
                 self._client.job_end = JobFailed(job.failure) if job.failure else JobEnded("The job has ended.")
+            elif self._refused_at == self.state.applied and self._id in voters and self._timed_out:
+                yield from self._campaign(self._voters())
         elif job and self._timed_out:
             if self._id in voters:
                 yield _STAGGER_SECONDS * voters.index(self._id)
@@ -276,6 +279,8 @@ class Election:
         if ballot.voter != self._id or ballot.term < self.term or not (ballot.transfer or self._timed_out):
             return False
         up_to_date = ballot.forced or ballot.last >= self.state.applied
+        if not up_to_date:
+            self._refused_at = self.state.applied
         if ballot.pre_vote:
             return up_to_date and ballot.term > self.term
         self._observe_term(ballot.term)

@@ -9,7 +9,7 @@ KINDS = {"drop", "duplicate", "delay"} | {
 }
 
 
-@pytest.mark.parametrize("seed", [327, 549, 830, 1669, 1990, 2131, 2930, 3548])
+@pytest.mark.parametrize("seed", [327, 549, 830, 1669, 1990, 2131, 2930, 3548, 7423])
 def test_a_schedule_that_once_failed(seed):
     assert judge(seed)["kill of a server"]
 
