@@ -8,13 +8,13 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from heteps.errors import Unsupported
 from heteps.workers.client import Ranked
 from heteps.workers.evaluator import Evaluator, give_up
+from heteps.workers.imports import after_import
 from heteps.workers.tensorflow.tuner.project import Project
 from heteps.workers.tensorflow.tuner.search import Search
 
@@ -22,29 +22,10 @@ _PACKAGE = "keras_tuner"
 _projects: "weakref.WeakValueDictionary[str, Project]" = weakref.WeakValueDictionary()  # by folder
 
 
-class _ImportWatcher:
-    """A finder that lets KerasTuner be imported as usual, and wraps it afterwards."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == _PACKAGE else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_wrap(module: Any) -> None:
-                execute(module)
-                _wrap(module)
-
-            spec.loader.exec_module = execute_and_wrap  # type: ignore[method-assign]
-        return spec
-
-
 @functools.cache
 def route_tuners() -> None:
     """Wrap KerasTuner now, or when the script imports it. A tuner with no heteps strategy is not affected."""
-    if package := sys.modules.get(_PACKAGE):
-        _wrap(package)
-    else:
-        sys.meta_path.insert(0, _ImportWatcher())
+    after_import(_PACKAGE, _wrap)
 
 
 def _wrap(package: Any) -> None:
