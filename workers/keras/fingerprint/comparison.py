@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from heteps.errors import listed
 from heteps.workers.keras.fingerprint.samples import DataSample, Field, Numbers
 
+_Mask = NDArray[np.bool_]
+
 _FEWEST_REPEATS = 4  # times that each label must come back, on average, before they are taken to be renumbered
 
 _SEED_IT = (
@@ -103,49 +105,58 @@ def _compare(ours: DataSample | None, theirs: DataSample | None) -> _Comparison:
     if not (ours and theirs):
         return _Comparison()
     if ours.fields != theirs.fields:
-        return _Comparison(
-            tuple(field for field in (*ours.fields, *theirs.fields) if field not in _common(ours, theirs))
-        )
-    _, here, there = np.intersect1d(ours.positions, theirs.positions, return_indices=True)
-    mine, other = ours.examples.numbers[here], theirs.examples.numbers[there]
-    differs = ours.examples.differing(theirs.examples, mine, other)
-    inputs, labels = (np.array([field.role == role for field in ours.fields]) for role in ("inputs", "labels"))
-    known = ours.random is not None and theirs.random is not None
-    random = np.array(ours.random or [False] * len(inputs)) | np.array(theirs.random or False)
-    if not known and not differs[labels].any() and len(np.unique(mine[:, labels], axis=0)) > 1:
-        random |= inputs  # the labels agree one for one, so the inputs are most likely augmented
-
-    def named(chosen: NDArray[np.bool_]) -> tuple[Field, ...]:
-        return tuple(field for field, is_chosen in zip(ours.fields, chosen, strict=True) if is_chosen)
-
-    fixed = np.concatenate([~random, [not random[inputs].any(), not random[inputs | labels].any()]])
-    whole = _whole_differs(ours, theirs)
-    if random.all():
-        return _Comparison(named(differs), reordered=whole is not None and not whole.any(), random=True)
-    differs, fixed_labels = differs & ~random, labels & ~random
-    same_inputs = bool(fixed[-2]) and len(mine) > 0 and not differs[inputs].any()
-    renumbered = (same_inputs or random[inputs].all() or not known) and _renumbered(
-        mine[:, fixed_labels], other[:, fixed_labels]
-    )
-    if whole is None:
-        return _Comparison(named(differs), bool(differs[labels].any() and ((same_inputs and known) or renumbered)))
-    whole &= fixed
-    if not whole.any():  # only one field may have been read from some examples, so the positions still count
-        return _Comparison(named(differs), same_inputs and bool(differs[labels].any()), reordered=True)
-    same_inputs = bool(fixed[-2]) and not (whole[:-2][inputs].any() or whole[-2])
-    other_labels = whole[:-2][labels].any() or whole[-1]
-    relabelled = bool(other_labels and ((same_inputs and known) or renumbered))
-    return _Comparison(named(whole[:-2]) or named(differs) or named(~random), relabelled, certain=True)
+        common = set(ours.fields) & set(theirs.fields)
+        return _Comparison(tuple(field for field in (*ours.fields, *theirs.fields) if field not in common))
+    return _SamplePair(ours, theirs).compare()
 
 
-def _common(ours: DataSample, theirs: DataSample) -> set[Field]:
-    return set(ours.fields) & set(theirs.fields)
+class _SamplePair:
+    """Two workers' samples with the same fields. Each mask here has an element for each field."""
 
+    def __init__(self, ours: DataSample, theirs: DataSample) -> None:
+        self._fields = ours.fields
+        self._inputs = np.array([field.role == "inputs" for field in ours.fields])
+        self._labels = np.array([field.role == "labels" for field in ours.fields])
+        _, here, there = np.intersect1d(ours.positions, theirs.positions, return_indices=True)
+        self._mine, self._other = ours.examples.numbers[here], theirs.examples.numbers[there]
+        self._differs = ours.examples.differing(theirs.examples, self._mine, self._other)  # at the same positions
+        self._whole_differs: _Mask | None = None  # in any order. It has the two more columns of `DataSample.whole`
+        if ours.whole and theirs.whole:
+            self._whole_differs = ours.whole.differing(theirs.whole, ours.whole.numbers, theirs.whole.numbers)
+        self._random_is_known = ours.random is not None and theirs.random is not None
+        self._random = np.array(ours.random or [False] * len(ours.fields)) | np.array(theirs.random or False)
+        labels_vary = len(np.unique(self._mine[:, self._labels], axis=0)) > 1
+        if not self._random_is_known and labels_vary and not self._differs[self._labels].any():
+            self._random |= self._inputs  # the labels agree one for one, so the inputs are most likely augmented
 
-def _whole_differs(ours: DataSample, theirs: DataSample) -> NDArray[np.bool_] | None:
-    if not (ours.whole and theirs.whole):
-        return None
-    return ours.whole.differing(theirs.whole, ours.whole.numbers, theirs.whole.numbers)
+    def compare(self) -> _Comparison:
+        """What the fields that are not random show: by position, and as a whole if both workers have read it all."""
+        random, inputs, labels, whole = self._random, self._inputs, self._labels, self._whole_differs
+        if random.all():
+            return _Comparison(self._named(self._differs), reordered=whole is not None and not whole.any(), random=True)
+        differs, inputs_are_fixed = self._differs & ~random, not random[inputs].any()
+        same_inputs = inputs_are_fixed and len(self._mine) > 0 and not differs[inputs].any()
+        other_labels = bool(differs[labels].any())
+        may_be_same_inputs = same_inputs or random[inputs].all() or not self._random_is_known
+        fixed_labels = labels & ~random
+        renumbered = bool(may_be_same_inputs) and _renumbered(self._mine[:, fixed_labels], self._other[:, fixed_labels])
+        if whole is None:
+            relabelled = other_labels and ((same_inputs and self._random_is_known) or renumbered)
+            return _Comparison(self._named(differs), relabelled)
+        fields_differ = whole[:-2] & ~random
+        inputs_differ = bool(whole[-2]) and inputs_are_fixed
+        pairs_differ = bool(whole[-1]) and not random[inputs | labels].any()  # of inputs and their labels
+        if not (fields_differ.any() or inputs_differ or pairs_differ):
+            # Only one field may have been read from some examples, so the positions still count.
+            return _Comparison(self._named(differs), same_inputs and other_labels, reordered=True)
+        same_inputs = inputs_are_fixed and not (fields_differ[inputs].any() or inputs_differ)
+        other_labels = bool(fields_differ[labels].any()) or pairs_differ
+        relabelled = other_labels and ((same_inputs and self._random_is_known) or renumbered)
+        fields = self._named(fields_differ) or self._named(differs) or self._named(~random)
+        return _Comparison(fields, relabelled, certain=True)
+
+    def _named(self, chosen: _Mask) -> tuple[Field, ...]:
+        return tuple(field for field, is_chosen in zip(self._fields, chosen, strict=True) if is_chosen)
 
 
 def _renumbered(ours: Numbers, theirs: Numbers) -> bool:
