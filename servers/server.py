@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Self, get_args
 
 from msgspec import structs
@@ -73,7 +74,8 @@ class Server:
         self._error: HetepsError | None = None
         self._ready, self._done = threading.Event(), threading.Event()
         deadlines = job.deadlines if isinstance(job, JobConfig) else None
-        self._listener = Listener(listen, self._handle, self._message_limit, _Gate(self), deadlines)
+        gate = _Gate(self._passes, partial(self._handle, handle=dispatch.admit))
+        self._listener = Listener(listen, self._handle, self._message_limit, gate, deadlines)
         self.address = self._listener.address
         self._local: dict[str, Handler] = {str(self.address): self._handle}  # it reaches itself with no link
         client = client_for(who, [self.address] if isinstance(job, JobConfig) else job, timeout)
@@ -151,6 +153,11 @@ class Server:
     def _message_limit(self) -> int:
         return self._node.agent.shards.message_limit() if self._ready.is_set() else TRANSFER_BYTES
 
+    def _passes(self, header: Request[Any]) -> bool:
+        with suppress(HetepsError):
+            return self._ready.is_set() and self._node.agent.shards.passes(header)
+        return False
+
     def _handle(self, request: Request[Any], handle: Dispatch = dispatch.handle) -> Answer[object]:
         if not self._ready.is_set():
             return Failure.of(Moved("The server is starting."))
@@ -226,14 +233,12 @@ class Server:
 class _Gate(Gate):
     """A server's rule for large pushes. It takes the shards' lock only for one that must wait, or is refused."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, passes: Callable[[Request[Any]], bool], admit: Handler) -> None:
+        self._passes, self._admit = passes, admit
 
     def is_open(self, header: Request[Any]) -> bool:
-        with suppress(HetepsError):
-            return self._server._ready.is_set() and self._server._node.agent.shards.passes(header)
-        return False
+        return self._passes(header)
 
     def wait(self, header: Request[Any]) -> Failure | None:
-        answer = None if self.is_open(header) else self._server._handle(header, dispatch.admit)
+        answer = None if self._passes(header) else self._admit(header)
         return answer if isinstance(answer, Failure) else None

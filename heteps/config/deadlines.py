@@ -41,6 +41,11 @@ class Deadlines(NamedTuple):
         return self._stretched(1 / 2, 3 / 2)
 
     @property
+    def standstill(self) -> float:
+        """The gap between two of a coordinator's ticks from which it takes itself to have been paused."""
+        return self.control / 4
+
+    @property
     def ping(self) -> float:
         """How long a connection's far end may leave gRPC's pings unanswered. It answers even while Python is busy."""
         return self.silence * 4 / 3

@@ -63,7 +63,7 @@ class Collective(Struct, dict=True, eq=False):
 
         So does a declaration, which drops the weights that a straggler has yet to pull.
         """
-        named = isinstance(self.signature, BarrierSignature) and self.signature.place
+        named = is_scripts_barrier(self.signature)
         return bool(self.declares or named or any(each.everyone or each.chunk for each in self.payloads.values()))
 
     def open(self, chief: Member, workers: Sequence[Member]) -> None:
@@ -111,7 +111,12 @@ class Collective(Struct, dict=True, eq=False):
 
 def starts_epoch(signature: Signature) -> bool:
     """Whether a collective starts an epoch, or may do so in a custom loop, which names its places."""
-    return isinstance(signature, EpochSignature) or bool(isinstance(signature, BarrierSignature) and signature.place)
+    return isinstance(signature, EpochSignature) or is_scripts_barrier(signature)
+
+
+def is_scripts_barrier(signature: Signature) -> bool:
+    """Whether a collective is a barrier that names a place in the script. Those of heteps's own name none."""
+    return isinstance(signature, BarrierSignature) and bool(signature.place)
 
 
 def _flattened(signature: Signature) -> dict[str, Any]:

@@ -279,7 +279,7 @@ class Coordinator:
         """Advance the clock, and return the job's changes so far. A pause of this process counts against no member."""
         job = self.job
         gap, job.now = now + self._offset - job.now, now + self._offset
-        if gap > job.config.deadlines.control / 4:
+        if gap > job.config.deadlines.standstill:
             self._detector.discount(gap)
         return job.changes
 

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct, msgpack
 
-from heteps.coordinator.collectives import Collective
+from heteps.coordinator.collectives import Collective, is_scripts_barrier
 from heteps.coordinator.job import Job, Rollback
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
 from heteps.errors import HetepsError
 from heteps.protocol.messages.commands import ShardState
-from heteps.protocol.messages.training import BarrierSignature, EpochSignature
+from heteps.protocol.messages.training import EpochSignature
 
 VERSION = 2
 
@@ -95,8 +95,7 @@ def _before_first_step(job: Job, shard: ShardState) -> bool:
 
 def _in_mid_epoch(saved: SavedJob) -> bool:
     """Whether the script has passed no barrier since a custom loop began its last epoch."""
-    later = (collective.signature for collective in saved.collectives[saved.streams[-1][0] :])
-    return not any(isinstance(signature, BarrierSignature) and signature.place for signature in later)
+    return not any(is_scripts_barrier(later.signature) for later in saved.collectives[saved.streams[-1][0] :])
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Leader:
     def tick(self, connected: Container[str] = ()) -> None:
         now = self._now()
         gap, self._ticked = now - self._ticked, now
-        if gap > self._job.config.deadlines.control / 4:  # this server has stood still, and could hear nobody
+        if gap > self._job.config.deadlines.standstill:  # this server has stood still, and could hear nobody
             self._since, self._heard = self._since + gap, {v: min(at + gap, now) for v, at in self._heard.items()}
         if not self.transferring:
             if now - self._tried > _REOPEN_SECONDS:
