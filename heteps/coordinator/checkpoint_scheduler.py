@@ -74,13 +74,18 @@ class CheckpointScheduler:
         return over
 
     def finish(self) -> bool:
-        """Ask for the checkpoint that ends the job. Returns whether it is written, or has failed too often."""
+        """Ask for the checkpoint that ends the job. Returns whether it is written, or has failed too often.
+
+        A folder that a former leader still holds is waited for, until the job's timeout.
+        """
+        job = self._job
         for attempt in range(_LAST_TRIES):
-            if not self.request(f"the end, after {self._job.membership.incarnations}, attempt {attempt}"):
+            if not self.request(f"the end, after {job.membership.incarnations}, attempt {attempt}"):
                 return False
-            if not self._job.checkpoints.error:
-                break
-        return True
+            if not job.checkpoints.error:
+                return True
+        self._due = min(self._due, job.now + _RETRY_SECONDS)
+        return not self._outcome.locked or job.now - self._asked_at > job.config.deadlines.timeout
 
     def failure_at_end(self) -> str | None:
         """The error of a job that has finished, and whose last checkpoint is missing."""

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.errors import HetepsError, ProtocolError
+from heteps.errors import ProtocolError
 from heteps.protocol.layout import Variable
 from heteps.protocol.memory import Buffer
 from heteps.protocol.messages.raft import Entries
+from heteps.servers.checkpoints.folder import FolderLocked
 from heteps.tables.chunks import RowChunk
 from heteps.tables.keys import Places
 from heteps.tables.spec import Table
@@ -31,7 +32,7 @@ class Disk:
 
     def open(self, process: Process, path: Path) -> "Disk":
         if self._holder and self._holder.alive:
-            raise HetepsError(f"{self._holder.name} still keeps its checkpoints in {path}.")
+            raise FolderLocked(f"{self._holder.name} still keeps its checkpoints in {path}.")
         self._holder, self.path = process, path
         return self
 

@@ -43,6 +43,10 @@ def _claim(path: Path) -> FileIO:
     return lock
 
 
+class FolderLocked(HetepsError):
+    """The error of a server that asks for a folder which another running server holds."""
+
+
 class FolderView:
     """A folder of checkpoints that is only read. Another server may be writing there."""
 
@@ -69,7 +73,7 @@ class Folder(FolderView):
         try:
             self._lock = _claim(self.path)
         except BlockingIOError:
-            raise HetepsError(
+            raise FolderLocked(
                 f"Another running server keeps its checkpoints in {path}. Stop it, or choose another folder."
             ) from None
         except OSError as error:

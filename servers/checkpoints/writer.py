@@ -14,7 +14,7 @@ from heteps.protocol.messages.commands import CheckpointWritten, LoadCheckpoint,
 from heteps.protocol.messages.files import FetchRetained
 from heteps.protocol.messages.shards import FetchCheckpoint, Offset, RowCursor, Scanned
 from heteps.servers.checkpoints.checkpoint import Checkpoint
-from heteps.servers.checkpoints.folder import Folder, FolderView, Storage
+from heteps.servers.checkpoints.folder import Folder, FolderLocked, FolderView, Storage
 from heteps.servers.checkpoints.relay import FileRelay
 from heteps.servers.fetching import fetch, fetch_rows
 from heteps.tables.chunks import read_chunk
@@ -34,7 +34,7 @@ class CheckpointWriter:
         self._client, self._own_path, self._storage = client, own_path, storage
         self.folder: Folder | None = None
         self.relay = FileRelay()
-        self._problem = "This server does not coordinate the job."
+        self._problem = HetepsError("This server does not coordinate the job.")  # why it has no folder
         self._loaded: Checkpoint | None = None
         self._retained: tuple[int, Checkpoint | None] = -1, None  # the one that a worker has last read
         self._command: WriteCheckpoint | None = None
@@ -44,7 +44,7 @@ class CheckpointWriter:
         try:
             self.folder = self.folder or self._storage.claim(Path(self._own_path or path))
         except HetepsError as error:
-            self._problem = str(error)
+            self._problem = error
             raise
         return self.folder
 
@@ -109,15 +109,15 @@ class CheckpointWriter:
             if command is None:
                 yield WaitFor(self._asked, _IDLE_SECONDS)
                 continue
-            problem = None
+            problem, locked = None, False
             try:
                 yield from self._write(command)
             except HetepsError as error:
-                problem = str(error)
+                problem, locked = str(error), isinstance(error, FolderLocked)
             except OSError as error:
                 problem = f"{self._own_path or (self.folder and self.folder.path)}: {error.strerror}."
             with suppress(HetepsError):  # the job is over
-                yield from self._client.ask(CheckpointWritten(command.snapshot, problem))
+                yield from self._client.ask(CheckpointWritten(command.snapshot, problem, locked))
 
     def _write(self, command: WriteCheckpoint) -> Coroutine[None]:
         layout, client, sources = Layout(command.variables), self._client, command.sources
@@ -140,4 +140,4 @@ class CheckpointWriter:
     def _opened(self) -> Folder:
         if folder := self.folder:
             return folder
-        raise HetepsError(self._problem)
+        raise self._problem.with_traceback(None)

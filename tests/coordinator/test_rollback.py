@@ -174,6 +174,24 @@ def test_a_last_checkpoint_that_keeps_failing_is_an_error(failures, state, monke
     assert state == "finished" or "the last checkpoint could not be written. memory: No space" in report["error"]
 
 
+def with_the_folders_holder_paused(seconds):
+    """The leader stands still from shortly before the end, with the folder's lock."""
+    faults = [Fault("pause", "s-0", at=9, seconds=seconds)]
+    job = SimulatedCluster(SHAPE, faults=faults, speed=80, copies=2, checkpoint_every=60, timeout=60)
+    return count(job, examples=EXAMPLES, epochs=EPOCHS)
+
+
+def test_the_last_checkpoint_waits_for_a_former_leader_to_give_up_the_folder():
+    report = with_the_folders_holder_paused(30).report
+    assert any("s-0 still keeps its checkpoints" in event["text"] for event in report["events"])
+    assert report["state"] == "finished" and report["checkpoints"]["error"] is None and report["seconds"] < 45
+
+
+def test_but_only_until_the_timeout():
+    with pytest.raises(HetepsError, match=r"the last checkpoint could not be written\. s-0 still keeps"):
+        with_the_folders_holder_paused(None)
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_first_server_that_restarts_just_after_the_end_leaves_the_job_finished(copies):
     def on_request(server, request):

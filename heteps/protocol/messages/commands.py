@@ -211,3 +211,4 @@ class CheckpointWritten(Message[Ack]):
 
     snapshot: Count
     error: str | None
+    locked: bool = False  # whether the error is that another server holds the folder
