@@ -65,7 +65,7 @@ def _ask(
     for _ in range(_TRIES):
         began = client.awake()
         (answer,) = yield from send([(client.dialable(source.address), request)], timeout, bulk=True)
-        if not retryable(answer) or client.awake() - began >= timeout:
+        if not retryable(answer) or client.timed_out(began, timeout):
             break
         yield _RETRY_SECONDS
     return accepted(answer)

@@ -95,37 +95,45 @@ class Routes:
         wait, pause, phase = None, _FIRST_PAUSE, session.meter.enter(EXCHANGE)
         try:
             while True:
-                answers = yield Await(sent.handle)
-                took, link_failed = client.awake() - sent.started, {}
-                for shard, answer in zip(sent.requests, answers, strict=True):
+                failures: dict[int, Failure] = {}
+                for shard, answer in zip(sent.requests, (yield Await(sent.handle)), strict=True):
                     if retryable(answer):
-                        link_failed[shard] = answer.is_a(LinkError)
+                        failures[shard] = answer
                     else:
                         replies[shard] = accepted(answer)
-                if not link_failed:
-                    self._doubled *= 0.9 if _MARGIN * took < self._doubled else 1
-                    session.statistics.activity += 1
-                    return replies
-                self._check_plan(sent)
-                shard = max(link_failed, key=link_failed.__getitem__)
-                server, wait = self.shards[shard].server, wait or Wait(client)
-                awaited = f"{server} ({self._addresses[shard]}) to answer"
-                timed_out = link_failed[shard] and took > 0.99 * sent.timeout
-                timeout = sent.timeout * (1 + timed_out)
-                # An attempt that outlasts its timeout is getting through.
-                client.unreachable = (server, client.now() + timeout + 1) if link_failed[shard] else None
-                if not timed_out:
-                    yield pause
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-                progress = yield from self.refresh()
-                self._check_plan(sent)
-                if timed_out and (yield from self._answers(shard)):  # only this exchange is slow
-                    client.unreachable, self._doubled = None, timeout
-                wait.go_on(awaited, None if link_failed[shard] else progress, LinkError)
-                sent = yield from self.start({n: sent.requests[n] for n in link_failed}, timeout)
+                if not failures:
+                    break
+                wait = wait or Wait(client)
+                timeout = yield from self._prepare_retry(sent, failures, wait, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                sent = yield from self.start({shard: sent.requests[shard] for shard in failures}, timeout)
         finally:
             client.unreachable = None
             session.meter.enter(phase)
+        if _MARGIN * (client.awake() - sent.started) < self._doubled:
+            self._doubled *= 0.9
+        session.statistics.activity += 1
+        return replies
+
+    def _prepare_retry(
+        self, sent: InFlight[Any], failures: Mapping[int, Failure], wait: Wait, pause: float
+    ) -> Coroutine[float]:
+        """Tell the coordinator of a server whose link has failed, and look for a new plan. Returns the next timeout."""
+        self._check_plan(sent)
+        client, shard = self._client, max(failures, key=lambda shard: failures[shard].is_a(LinkError))
+        server, link_failed = self.shards[shard].server, failures[shard].is_a(LinkError)
+        timed_out = link_failed and client.timed_out(sent.started, sent.timeout)
+        timeout = 2 * sent.timeout if timed_out else sent.timeout
+        # The report expires, since an attempt that outlasts its timeout is getting through.
+        client.unreachable = (server, client.now() + timeout + 1) if link_failed else None
+        if not timed_out:
+            yield pause
+        progress = yield from self.refresh()
+        self._check_plan(sent)
+        if timed_out and (yield from self._answers(shard)):  # only this exchange is slow
+            client.unreachable, self._doubled = None, timeout
+        wait.go_on(f"{server} ({self._addresses[shard]}) to answer", None if link_failed else progress, LinkError)
+        return timeout
 
     def _check_plan(self, sent: InFlight[Any]) -> None:
         if self.plan != sent.plan:

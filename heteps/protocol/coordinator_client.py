@@ -104,12 +104,20 @@ class CoordinatorClient:
             return answer
         if retryable(answer) or (self._elects and answer.is_a(OtherJob)):
             if self.coordinator == address:
-                silent = self.awake() - started > 0.99 * timeout  # a link that breaks is no sign of its death
-                self.coordinator, self._lost = None, (address if silent else None, self.now())
+                self.forget_coordinator(silent=self.timed_out(started, timeout))
             return None
         if isinstance(error := answer.error(), JobFailed | JobEnded):
             self.job_end = error
         raise error
+
+    def forget_coordinator(self, *, silent: bool) -> None:
+        """Search for the coordinator from now on. Silence suggests that it is dead, and a link that breaks does not."""
+        if self.coordinator:
+            self.coordinator, self._lost = None, (self.coordinator if silent else None, self.now())
+
+    def timed_out(self, started: float, timeout: float) -> bool:
+        """Whether a request that was sent at `started`, on the `awake` clock, has used up its timeout."""
+        return self.awake() - started > 0.99 * timeout  # a link's timer may ring a little early
 
     def check(self) -> None:
         """Raise what any coroutine has heard of the job's end."""
@@ -128,7 +136,7 @@ class CoordinatorClient:
         for _ in range(2):
             started = self.awake()
             sent = yield Start([(address, request) for address in addresses], timeout)
-            replies = yield Await(sent, partial(self._has_found, len(addresses)))
+            replies = yield Await(sent, partial(self._has_found, addresses))
             answers: dict[str, Any] = dict(zip(addresses, replies, strict=True))
             heard = {address: answer for address, answer in answers.items() if isinstance(answer, Location)}
             self.servers |= {address: location.instance_id for address, location in heard.items()}
@@ -143,7 +151,7 @@ class CoordinatorClient:
                 if address in self._given and not self._elects and not retryable(answer):
                     accepted(answer)
             pointers = (_beside(address, each.leader) for address, each in heard.items() if each.leader)
-            failed = addresses if self.awake() - started > 0.99 * timeout else heard
+            failed = addresses if self.timed_out(started, timeout) else heard
             if not (addresses := [each for each in dict.fromkeys(pointers) if each not in failed and each != avoided]):
                 break
         if self.job and self.now() - since > self.deadlines.control:  # every member is asking every server
@@ -163,10 +171,17 @@ class CoordinatorClient:
         host = LOOPBACK if self._first_host in (None, *_WILDCARDS) else self._first_host
         return f"{host}:{address.rpartition(':')[2]}"
 
-    def _has_found(self, asked: int, answers: list[Any]) -> bool:
-        """Whether a search need not wait for the servers that are silent, which may be dead."""
+    def _has_found(self, asked: list[str], answers: list[Any]) -> bool:
+        """Whether a search may end before all have answered: the rest are a minority, and thought to be dead.
+
+        A live server is waited for, since the slowest to answer may be the leader.
+        """
         heard = [answer for answer in answers if isinstance(answer, Location)]
-        return any(each.is_leader for each in heard) or (self._elects and 2 * len(heard) > asked)
+        silent = {address for address, answer in zip(asked, answers, strict=True) if answer is None}
+        live = set(map(self.dialable, self.announced)) - {self._lost[0]}
+        return any(each.is_leader for each in heard) or (
+            self._elects and 2 * len(heard) > len(asked) and silent.isdisjoint(live)
+        )
 
     def _time(self, started: float, timeout: float, *, answered: bool) -> None:
         """Learn the delay from an answer. A timeout doubles it, and timeouts that go on show one that was unknown."""
@@ -174,7 +189,7 @@ class CoordinatorClient:
         if answered:
             self._delay.observe(now - started, self.now())
             self._answered = now
-        elif now - started > 0.99 * timeout:
+        elif self.timed_out(started, timeout):
             least = timeout / 4 if now - self._answered > self._deadlines.silence else 0.0
             self._delay.raise_to(max(2 * self.deadlines.delay, least), self.now())
 

@@ -25,7 +25,8 @@ class Start(NamedTuple):
 class Await(NamedTuple):
     """The effect that waits for the requests of one `Start`. It gives their answers: a broken link is a `Failure`.
 
-    It ends early once the answers so far are `enough`. The other requests are then given up, and count as failures.
+    It ends early once the answers are `enough`, which is given None for each that has yet to come. Those requests
+    are then given up, and count as failures.
     """
 
     handle: Any

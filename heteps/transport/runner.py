@@ -108,10 +108,10 @@ class Runner:
 
     def _await(self, receivers: _Pending, enough: Callable[[list[Any]], bool] | None) -> list[Answer[object]]:
         futures = {each: key for key, each in receivers.items() if isinstance(each, Future)} if enough else {}
-        so_far = []
+        so_far: dict[_Key, Answer[object] | None] = dict.fromkeys(receivers)
         for future in as_completed(futures) if futures else ():
-            so_far.append(future.result())
-            if enough and enough(so_far):
+            so_far[futures[future]] = future.result()
+            if enough and enough(list(so_far.values())):
                 break
         given_up = {key: future for future, key in futures.items() if not future.done()}
         for key, future in given_up.items():  # its link is kept, and is free again once the call is over

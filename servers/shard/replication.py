@@ -92,7 +92,7 @@ class ReplicationLog:
                         respond(reply)
                 self._changed()
             elif entry in self.entries:
-                timed_out = client.awake() - started >= 0.99 * timeout
+                timed_out = client.timed_out(started, timeout)
                 if self.stuck_since is None:
                     self.stuck_since = client.awake() - timed_out * timeout
                 if timed_out:  # gRPC shows no progress within a chunk

@@ -63,12 +63,20 @@ def test_and_a_real_death_is_still_seen_within_10_s(victim, kind):
     assert first["text"].startswith(f"{victim} has ") and 30 < first["seconds"] < 40 + 2  # its last message is late too
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(10))
 def test_and_a_coordinator_that_stops_there_is_replaced_once(seed):
     job = SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=[*QUEUE, Fault("pause", "s-0", at=30)])
     events = count(job, examples=1600, epochs=1).report["events"]
     (elected,) = [event["seconds"] for event in events if "now coordinates" in event["text"]]
     assert elected < 60  # 8 s of silence, and then some round trips of up to 4 s
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_coordinator_that_answers_last_is_found_again_when_its_links_break(seed):
+    resets = Fault("drop", "s-0", op=["follow", "orders", "locate"], at=3, seconds=0.6)
+    job = SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=[Fault("delay", "s-0", by=0.2), resets])
+    result = count(job, examples=1600, epochs=1)
+    assert texts(result) == [] and result.fired[resets]
 
 
 def test_many_senders_to_one_thin_link_upload_each_push_once(uploads):

@@ -46,7 +46,7 @@ class RaftCluster(ScriptedJob):
 
     def leaders(self):
         """Each running server that takes itself for the leader, with its term."""
-        return {name: self.election(name).term for name in self.running() if self.election(name).leader}
+        return {name: self.election(name).voter.term for name in self.running() if self.election(name).leader}
 
     def voters(self, name):
         """The instance ids of the voters, as one server has them."""

@@ -19,7 +19,7 @@ ELECTION_TIMEOUT = DEADLINES.control / 2
 def ballot(raft, candidate, voter, **kind):
     """The answer to a ballot for the next term, from a candidate with the newest state."""
     leader = raft.election(raft.leader)
-    message = RequestVote(raft.context(voter).instance_id, leader.term + 1, leader.state.applied, **kind)
+    message = RequestVote(raft.context(voter).instance_id, leader.voter.term + 1, leader.state.applied, **kind)
     return raft.deliver(voter, Request(message, raft.context(candidate)))
 
 
@@ -35,9 +35,9 @@ def test_no_vote_while_a_leader_is_heard_unless_it_is_a_transfer(voter):
         raft.run_for(0.1)
         assert ballot(raft, "s-2", voter, pre_vote=True) is False
         assert ballot(raft, "s-2", voter) is False
-    assert raft.leaders() == {"s-0": 1} and raft.election(voter).term == 1
+    assert raft.leaders() == {"s-0": 1} and raft.election(voter).voter.term == 1
     assert ballot(raft, "s-2", voter, transfer=True) is True
-    assert raft.election(voter).term == 2 and voter not in raft.leaders()
+    assert raft.election(voter).voter.term == 2 and voter not in raft.leaders()
 
 
 def test_a_server_that_was_cut_off_deposes_nobody_on_its_return():
@@ -49,14 +49,14 @@ def test_a_server_that_was_cut_off_deposes_nobody_on_its_return():
     raft.run_until(lambda: raft.context("s-1").instance_id in raft.voters("s-0"), 10)
     raft.run_for(3)
     assert leaders == {(("s-0", 1),)}
-    assert [raft.election(name).term for name in raft.running()] == [1, 1, 1]
+    assert [raft.election(name).voter.term for name in raft.running()] == [1, 1, 1]
 
 
 def test_a_higher_term_makes_a_leader_step_down_and_refuse_what_it_had_not_committed():
     raft = RaftCluster()
     _, answers = raft.write("s-0")
     assert raft.deliver("s-0", Request(Follow(5, LogPosition(), LogPosition()), raft.context("s-1"))) == NOT_LEADER
-    assert raft.leaders() == {} and raft.election("s-0").term == 5
+    assert raft.leaders() == {} and raft.election("s-0").voter.term == 5
     assert answers == raft.write("s-0")[1] == [NOT_LEADER]
     raft.run_until(raft.leaders, 10)
     assert min(raft.leaders().values()) > 5

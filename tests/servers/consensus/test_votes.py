@@ -22,7 +22,7 @@ class Voter:
         client.instance_id = "voter"
         self.election = Election(client, checkpoints=None, agent=None)
         self.election.state.receive(StateDiff([], 0, OWN, False, {}))
-        self.election.term = OWN.term
+        self.election.voter.term = OWN.term
 
     def grants(self, candidate, term, last=OWN, *, to="voter", after=DEADLINES.silence, **kind):
         self.now, answers = self.now + after, []
@@ -54,7 +54,7 @@ def test_a_transfer_does_not_excuse_an_older_state():
 def test_a_refused_candidate_raises_the_term_and_leaves_the_vote_free():
     voter = Voter()
     assert not voter.grants("a", 7, LogPosition(1, 0))
-    assert voter.election.term == 7
+    assert voter.election.voter.term == 7
     assert voter.grants("b", 7)
 
 
@@ -62,7 +62,7 @@ def test_a_refused_candidate_raises_the_term_and_leaves_the_vote_free():
 def test_no_vote_for_an_older_term(pre_vote):
     voter = Voter()
     assert not voter.grants("a", 1, pre_vote=pre_vote)
-    assert voter.election.term == 2
+    assert voter.election.voter.term == 2
 
 
 def test_no_pre_vote_for_a_term_that_has_begun():
@@ -74,14 +74,14 @@ def test_no_vote_in_the_place_of_another_instance(pre_vote):
     """A server that has restarted has forgotten whom it voted for."""
     voter = Voter()
     assert not voter.grants("a", 3, to="the voter before its restart", pre_vote=pre_vote)
-    assert voter.election.term == 2
+    assert voter.election.voter.term == 2
 
 
 def test_a_pre_vote_changes_no_term_and_promises_nothing():
     voter = Voter()
     assert voter.grants("a", 9, pre_vote=True)
     assert voter.grants("b", 9, pre_vote=True, after=0)
-    assert voter.election.term == 2
+    assert voter.election.voter.term == 2
     assert voter.grants("c", 3, after=0)
 
 
