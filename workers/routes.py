@@ -128,12 +128,19 @@ class Routes:
         client.unreachable = (server, client.now() + timeout + 1) if link_failed else None
         if not timed_out:
             yield pause
-        progress = yield from self.refresh()
-        self._check_plan(sent)
+        progress = yield from self._confirm_plan(sent)
         if timed_out and (yield from self._answers(shard)):  # only this exchange is slow
             client.unreachable, self._doubled = None, timeout
+        elif timed_out:  # its backup may have taken over during the probe
+            yield from self._confirm_plan(sent)
         wait.go_on(f"{server} ({self._addresses[shard]}) to answer", None if link_failed else progress, LinkError)
         return timeout
+
+    def _confirm_plan(self, sent: InFlight[Any]) -> Coroutine[int]:
+        """Ask the coordinator whether the requests' plan still holds. Returns the job's progress."""
+        progress = yield from self.refresh()
+        self._check_plan(sent)
+        return progress
 
     def _check_plan(self, sent: InFlight[Any]) -> None:
         if self.plan != sent.plan:

@@ -79,6 +79,16 @@ def test_a_coordinator_that_answers_last_is_found_again_when_its_links_break(see
     assert texts(result) == [] and result.fired[resets]
 
 
+@pytest.mark.parametrize("seconds", [2, 3, 3.25, 4.5, 7.75])
+def test_no_push_is_resent_to_a_paused_server_whose_backups_have_taken_over(seconds, uploads):
+    """The second pause delays the election, so that it ends while a worker is probing the first server."""
+    faults = [Fault("pause", "s-0", at=3), Fault("pause", "s-2", at=4, seconds=seconds)]
+    result = count(SimulatedCluster(shape(3, 3), copies=2, speed=80, faults=faults), examples=1600, epochs=1)
+    assert_counted(result.weights["counts"], 1, 1e-3)
+    assert texts(result)[1].startswith("s-0 has stopped answering")
+    assert each_once([upload for upload in uploads if upload[-1] == "s-0"])
+
+
 def test_many_senders_to_one_thin_link_upload_each_push_once(uploads):
     result = train(SimulatedCluster(shape(1, 32), bandwidth={"s": "20Mbit"}), megabytes=2, batches=64)
     assert texts(result) == [] and each_once(uploads)
