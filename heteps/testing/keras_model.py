@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from heteps.errors import HetepsError, Unsupported
+from heteps.optimizers.kernels import Floats
 from heteps.protocol.messages.base import Logs
 from heteps.protocol.messages.leases import EpochResult
 from heteps.testing.models import Indices, SimulatedModel
@@ -71,7 +72,7 @@ class KerasModel(SimulatedModel):
         private.raw_iterations(self._model.optimizer).assign(0)
         tf_private.adopt(self._model.optimizer, self._own_strategy)
 
-    def step(self, exchange: Exchange, indices: Indices, iteration: int, *, first: bool) -> Update:
+    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
         pushed = slice(self.layout.pushed_size)
         self._current.weight_bytes[pushed] = exchange.buffers.weight_bytes[pushed]
         self._binding.refresh()

@@ -6,10 +6,12 @@ from functools import partial
 from itertools import count
 from typing import Any, cast
 
+import numpy as np
 from msgspec import structs
 
 from heteps.config.job import JobConfig
 from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError, RolledBack
+from heteps.optimizers.kernels import Floats
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Await, Coroutine, Start, WaitFor
 from heteps.protocol.messages.base import Failure
@@ -18,6 +20,8 @@ from heteps.protocol.status import to_dict
 from heteps.servers import dispatch
 from heteps.servers.checkpoints.folder import Folder, Storage
 from heteps.servers.node import Node
+from heteps.tables.keys import buckets, mask_of
+from heteps.tables.spec import Table
 from heteps.testing.disk import Disk
 from heteps.testing.loop import Process
 from heteps.testing.network import Call, Network
@@ -188,6 +192,17 @@ class Members:
             for store, (start, stop) in zip(stores, route.extents, strict=True):
                 store.read(0, 0, buffers.weight_bytes[start:stop])
         return bool(exchange.routes.shards)
+
+    def peek_table(self, exchange: Exchange, table: Table) -> Floats:
+        """Every row of a table that has a size, in no time. Its shards must be where this worker has them."""
+        keys = np.arange(table.size or 0)
+        matrix = np.empty((keys.size, table.width), np.float32)
+        for index, route in enumerate(exchange.routes.shards):
+            own = keys[mask_of(route.buckets)[buckets(keys)]]
+            shard = self.nodes[route.server].agent.shards.primaries()[index]
+            shard.tables.part(table.id).read(own, rows := matrix[own])
+            matrix[own] = rows
+        return matrix
 
     @property
     def _started(self) -> bool:

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from heteps.errors import HetepsError
+from heteps.optimizers.kernels import Floats
 from heteps.optimizers.rule import Optimizer
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.messages.base import Logs
 from heteps.protocol.messages.leases import EpochResult
+from heteps.tables.keys import Keys
+from heteps.tables.spec import Table
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update
@@ -23,6 +26,8 @@ Gradient = Callable[[Weights, Indices], Mapping[str, ArrayLike]]
 class SimulatedModel:
     """A model that computes nothing and pushes zeros, as a forecast needs. Its subclasses compute gradients."""
 
+    tables: Sequence[Table] = ()  # its embedding tables. Each has a size, since an observer sees it as a matrix
+
     def __init__(self, variables: Sequence[Variable]) -> None:
         self.layout = Layout(variables)
         self.initial = Buffers(self.layout)
@@ -33,8 +38,15 @@ class SimulatedModel:
         buffers.weight_bytes[:] = self.initial.weight_bytes
         return buffers
 
-    def step(self, exchange: Exchange, indices: Indices, iteration: int, *, first: bool) -> Update:
-        """Stage the gradient of these examples at one worker's weights. `first`: the epoch has applied none."""
+    def keys(self, indices: Indices) -> list[Keys]:
+        """For each table, the keys of the rows that these examples read."""
+        return []
+
+    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
+        """Stage the gradient of these examples at one worker's weights, and at the `rows` of their `keys`.
+
+        `first` says that the epoch has applied no example yet.
+        """
         return Update(0.0, len(indices))
 
     def logs(self, result: EpochResult) -> Logs:
@@ -59,7 +71,7 @@ class FunctionModel(SimulatedModel):
         super().__init__(self._arrays.variables)
         self._arrays.initialize(self.initial)
 
-    def step(self, exchange: Exchange, indices: Indices, iteration: int, *, first: bool) -> Update:
+    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
         weights = dict(zip(self._arrays.names, map(_read_only, exchange.buffers.weights), strict=True))
         gradients = self._gradient(weights, _read_only(indices))
         self._arrays.stage(exchange, gradients, "The gradient function must return a dict with one array")

@@ -65,8 +65,9 @@ class Script:
 
     def run(self, name: str, worker: Worker) -> Coroutine[None]:
         spec, buffers = self.spec, self.model.buffers()
-        yield from worker.declare(buffers, ModelSignature(self.model.layout.variables, spec.reference, spec.mode))
-        trainer = Trainer(worker, _SimulatedLearner(self, name, worker.exchange))
+        declared = ModelSignature(self.model.layout.variables, spec.reference, spec.mode)
+        yield from worker.declare(buffers, declared, Payload(tables=list(self.model.tables)))
+        trainer = Trainer(worker, _SimulatedLearner(self, name, worker))
         for number, seed in enumerate(self._seeds):
             signature = EpochSignature(spec.examples, number, spec.epochs, bool(spec.shuffle))
             epoch = yield from trainer.open_epoch(signature, seed)
@@ -76,7 +77,7 @@ class Script:
             yield from trainer.pull_true_weights()
             if number not in self._logs:
                 self._logs[number] = self.model.logs(result)
-                self._observe(buffers, (number + 1) * spec.examples)
+                self._observe(worker.exchange, buffers, (number + 1) * spec.examples)
                 if number + 1 == spec.epochs:
                     self.final = buffers
             yield from worker.barrier(Payload(logs=self._logs[number]))
@@ -98,17 +99,19 @@ class Script:
         examples = batch.epoch.signature.epoch * self.spec.examples + counted
         due = examples // every > self._observed // every and counted < self.spec.examples
         if due and self._members.peek(exchange, self._true):
-            self._observe(self._true, examples)
+            self._observe(exchange, self._true, examples)
 
     def _mark(self, number: int) -> None:
         if self.spec.mark and number == self._marks:
             self._marks += 1
             self.spec.mark()
 
-    def _observe(self, buffers: Buffers, examples: int) -> None:
+    def _observe(self, exchange: Exchange, buffers: Buffers, examples: int) -> None:
         self._observed = examples
         if self.spec.observe:
             with self.model.showing(buffers) as weights:
+                for table in self.model.tables:
+                    weights[table.name] = self._members.peek_table(exchange, table)
                 self.spec.observe(weights, examples, self._members.network.loop.now)
 
 
@@ -140,15 +143,17 @@ class _SimulatedLearner(Learner):
 
     accumulator: _SimulatedAccumulator | None
 
-    def __init__(self, script: Script, name: str, exchange: Exchange) -> None:
-        self._script, self._name, self._exchange = script, name, exchange
+    def __init__(self, script: Script, name: str, worker: Worker) -> None:
+        self._script, self._name, self._exchange, self._rows = script, name, worker.exchange, worker.rows
         if script.spec.accumulation > 1:
-            self.accumulator = _SimulatedAccumulator(exchange, script.spec.accumulation)
+            self.accumulator = _SimulatedAccumulator(worker.exchange, script.spec.accumulation)
 
     def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
+        model, indices = self._script.model, self._script.indices(batch)
+        wanted = list(zip(model.tables, model.keys(indices), strict=True))
+        rows = (yield from self._rows.look_up(wanted)) if wanted else []
         yield self._script.compute(self._name, batch.size)
-        indices = self._script.indices(batch)
-        update = self._script.model.step(self._exchange, indices, iteration, first=not batch.progress)
+        update = model.step(self._exchange, indices, rows, iteration, first=not batch.progress)
         return self.accumulator.add(update, iteration) if self.accumulator else update
 
     def end_step(self, batch: Batch, *, failed: bool) -> bool:
