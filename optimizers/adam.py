@@ -12,10 +12,9 @@ from heteps.optimizers.staleness import Step
 class Adam(Optimizer):
     """Gradient descent along a running mean of the gradient, divided by the root of a running mean of its square.
 
-    m += (1 - keep) * (g - m);  v += (1 - beta_2^k) * (k * g^2 - v).
+    m += (1 - keep) * (g - m);  v += (1 - keep_2) * (k * g^2 - v).
     The direction is rate * m / (sqrt(v) + epsilon), debiased as on one machine; `amsgrad` takes the
-    largest v so far. A stretched m fills more slowly than debiasing assumes, which gives a fleet its warm-up.
-    The factor k on g^2 gives every batch size the variance of a reference batch.
+    largest v so far. The factor k on g^2 gives every batch size the variance of a reference batch.
     """
 
     name = "adam"
@@ -36,7 +35,7 @@ class Adam(Optimizer):
         return [self.beta_1**iterations, self.beta_2**iterations]
 
     def prepare_update(self, step: Step, scalars: list[float]) -> KernelLaunch:
-        keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.size
+        keep_m, keep_v = step.keep(self.beta_1), step.keep(self.beta_2)
         scalars[0] *= self.beta_1**step.size
         scalars[1] *= keep_v
         alpha = step.rate * math.sqrt(1 - scalars[1]) / (1 - scalars[0])

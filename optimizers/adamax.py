@@ -12,7 +12,7 @@ from heteps.optimizers.staleness import Step
 class Adamax(Optimizer):
     """Adam on the infinity norm: the step is divided by the largest recent gradient.
 
-    m += (1 - keep) * (g - m);  u = max(beta_2^k * u, sqrt(k) * |g|).
+    m += (1 - keep) * (g - m);  u = max(keep_2 * u, sqrt(k) * |g|).
     The direction is rate * m / (u + epsilon), with m debiased as on one machine.
     The factor sqrt(k) gives every batch size the noise of a reference batch.
     """
@@ -31,7 +31,7 @@ class Adamax(Optimizer):
         return [self.beta_1**iterations]
 
     def prepare_update(self, step: Step, scalars: list[float]) -> KernelLaunch:
-        keep_m, keep_u = step.keep(self.beta_1), self.beta_2**step.size
+        keep_m, keep_u = step.keep(self.beta_1), step.keep(self.beta_2)
         scalars[0] *= self.beta_1**step.size
         alpha = step.rate / (1 - scalars[0])
         factors = (1 - keep_m, keep_u, math.sqrt(step.size), alpha, self.epsilon)

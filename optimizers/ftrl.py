@@ -4,7 +4,7 @@ from heteps.optimizers.kernels.compilation import device_function
 from heteps.optimizers.kernels.element import Factors, Float, Moments, Updated, flush, square_root
 from heteps.optimizers.kernels.loops import KernelLaunch
 from heteps.optimizers.rule import Optimizer
-from heteps.optimizers.staleness import ADAPTIVE_DAMPING, SGD_DAMPING, Step
+from heteps.optimizers.staleness import Step
 
 
 class Ftrl(Optimizer):
@@ -13,7 +13,7 @@ class Ftrl(Optimizer):
     n += (k * g)^2;  m += (1 - keep) * (g + 2 * shrinkage * w - m).
     With s(n) = n^-learning_rate_power, z += stride * m - (s(n) - s(n before)) * w / rate.
     Then w = (clip(z, -l1, l1) - z) / ((s(n) + beta) / rate + 2 * l2).
-    Since w follows from z, it is z whose path is smoothed, damped and extrapolated.
+    Since w follows from z, it is z whose path is smoothed, shortened and extrapolated.
     Where the formula would divide by 0, as it does with a rate of 0, the weight stays.
     """
 
@@ -32,8 +32,8 @@ class Ftrl(Optimizer):
         self._require(valid, f"learning_rate_power of ftrl must be at most 0, not {self.learning_rate_power}.")
 
     @property
-    def damping_exponent(self) -> float:
-        return ADAPTIVE_DAMPING if self.learning_rate_power <= -0.5 else SGD_DAMPING
+    def adaptive(self) -> bool:
+        return self.learning_rate_power <= -0.5
 
     def prepare_update(self, step: Step, scalars: list[float]) -> KernelLaunch:
         if Float(step.rate) == 0:

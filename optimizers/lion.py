@@ -11,7 +11,7 @@ class Lion(Optimizer):
     """Sign momentum: every weight takes a step of the same length.
 
     The direction is rate * sign(m + (1 - beta_1^k) * (g - m)); then m += (1 - keep) * (g - m).
-    Only beta_2 is a memory, so only it is stretched. The g under the sign already turns the direction in time, so
+    Only beta_2 is a memory, so only it is lengthened. The g under the sign already turns the direction in time, so
     the look-ahead is a straight line. A push's size scales the step, and not what is under the sign.
     """
 

@@ -14,10 +14,10 @@ WARM_UP_STEPS = 1000  # from here on, 1 - 0.96^t / 2 rounds to 1
 class Nadam(Optimizer):
     """Adam with Nesterov's momentum.
 
-    m += (1 - keep) * (g - m);  v += (1 - beta_2^k) * (k * g^2 - v).
+    m += (1 - keep) * (g - m);  v += (1 - keep_2) * (k * g^2 - v).
     The direction is rate * (u' * m / (1 - p * u') + (1 - u) * g / (1 - p)) / (sqrt(v) + epsilon), with v debiased.
-    u is beta_1 * (1 - 0.96^t / 2) at the time t when this push ends, stretched as keep is;
-    u' is the same one reference batch later, and p is the product of every u so far, unstretched.
+    u is beta_1 * (1 - 0.96^t / 2) at the time t when this push ends, lengthened as keep is;
+    u' is the same one reference batch later, and p is the product of every u so far, as on one machine.
     """
 
     name = "nadam"
@@ -40,7 +40,7 @@ class Nadam(Optimizer):
     def prepare_update(self, step: Step, scalars: list[float]) -> KernelLaunch:
         end = step.time + step.size
         u, u_next = (step.keep(self.beta_1 * _warm_up(time)) for time in (end, end + 1))
-        keep_m, keep_v = step.keep(self.beta_1), self.beta_2**step.size
+        keep_m, keep_v = step.keep(self.beta_1), step.keep(self.beta_2)
         scalars[0] *= (self.beta_1 * _warm_up(end)) ** step.size
         scalars[1] *= keep_v
         unbias = 1 / math.sqrt(1 - scalars[1])

@@ -13,7 +13,7 @@ from heteps.errors import HetepsError
 from heteps.optimizers.kernels import Floats
 from heteps.optimizers.kernels.element import Element, Float
 from heteps.optimizers.kernels.loops import ABSENT, KernelLaunch, KernelSpec, run_dense, run_sparse
-from heteps.optimizers.staleness import ADAPTIVE_DAMPING, Step
+from heteps.optimizers.staleness import Step
 
 
 class RuleSpec(TypedDict):
@@ -83,7 +83,8 @@ class Rule:
 class Optimizer(Rule):
     """An update rule that follows gradients, with the names, defaults and one-machine results of Keras.
 
-    In the subclasses' formulas, g is the gradient, k is `Step.size`, and keep is `Step.keep` of the momentum.
+    In the subclasses' formulas, g is the gradient, k is `Step.size`, and keep is `Step.keep` of the momentum's
+    beta. A momentum must not outlast the mean square that divides it, so keep_2 is `Step.keep` of `beta_2`.
     Each gives a direction, which `StepCoefficients` turns into new weights.
     Weight decay comes first: w -= stride * rate * weight_decay * w.
     """
@@ -109,9 +110,9 @@ class Optimizer(Rule):
         return tuple(name for name in self.moments if name != "smoothing")
 
     @property
-    def damping_exponent(self) -> float:
-        """The step is divided by span to this power."""
-        return ADAPTIVE_DAMPING
+    def adaptive(self) -> bool:
+        """Whether its step shrinks when gradients grow, which damps an oscillation by itself."""
+        return True
 
     def counters(self, iterations: int) -> dict[str, float]:
         """The scalar variables of the Keras optimizer, by attribute, after so many steps."""
@@ -122,7 +123,7 @@ class Optimizer(Rule):
         raise NotImplementedError
 
     def prepare(self, step: Step, scalars: list[float]) -> KernelLaunch:
-        launch = self.prepare_update(step, scalars)
+        launch = self.prepare_update(step if self.adaptive else step._replace(adaptive=False), scalars)
         if not self.use_ema:
             return launch
         every = self.ema_overwrite_frequency
@@ -152,7 +153,7 @@ class Optimizer(Rule):
         self, element: Element, factors: Iterable[float], step: Step, beta: float, variant: bool = False
     ) -> KernelLaunch:
         """The launch of `element`, with the coefficients that `move` needs for a momentum of `beta`."""
-        coefficients = step.coefficients(beta, self.damping_exponent)
+        coefficients = step.coefficients(beta)
         decay = coefficients.stride * step.rate * self.weight_decay
         spec = KernelSpec(element, variant, tuple(range(len(self.moments))))
         return KernelLaunch(spec, tuple(map(Float, factors)), tuple(map(Float, (decay, *coefficients))))

@@ -4,7 +4,7 @@ from heteps.optimizers.kernels.compilation import device_function
 from heteps.optimizers.kernels.element import ZERO, Factors, Float, Moments, Updated, flush, move
 from heteps.optimizers.kernels.loops import KernelLaunch
 from heteps.optimizers.rule import Optimizer
-from heteps.optimizers.staleness import SGD_DAMPING, Step
+from heteps.optimizers.staleness import Step
 
 
 class SGD(Optimizer):
@@ -17,7 +17,7 @@ class SGD(Optimizer):
 
     name = "sgd"
     default_rate = 0.01
-    damping_exponent = SGD_DAMPING
+    adaptive = False
     momentum: float = 0.0
     nesterov: bool = False
 

@@ -4,9 +4,10 @@ Time is counted in reference batches. A push of b examples has size k = b / refe
 is the time applied since its weights were pulled, lag is the running mean of that, and span = 1 + lag.
 
 Asynchrony acts as extra momentum (Mitliagkas et al., "Asynchrony begets Momentum", 2016), so a step that suits one
-machine overshoots. The correction damps the step, stretches the momentum's memory, and replies with predicted future
-weights. Computing gradients there is the idea of DANA (Hakimi et al., "Taming Momentum in a Distributed Asynchronous
-Environment", 2019).
+machine overshoots. The correction lengthens the momentum's memory until the weights turn slowly enough to be
+predicted, and replies with predicted future weights. Computing gradients there is the idea of DANA (Hakimi et al.,
+"Taming Momentum in a Distributed Asynchronous Environment", 2019). Early in a run gradients change too fast for so
+long a memory. So it grows with time, and the step grows with it, until it is as long as one machine's.
 """
 
 import math
@@ -16,13 +17,19 @@ from typing import NamedTuple
 from heteps.errors import HetepsError, suggestion
 
 CORRECTIONS = ("full", "divide", "none")
-MEMORY_LAGS = 10  # momentum remembers this many lags longer than on one machine
-# Damping exponents: the step is divided by span to this power.
-ADAPTIVE_DAMPING = 0.25  # for a step that shrinks when gradients grow, as Adam's does
-SGD_DAMPING = 0.5  # for a step that grows with them
-LEAD_DAMPING = 0.2  # is added where replies must be the true weights,
-LEAD_LAGS = 2.0  # which then run this many lags ahead of their smoothed path
-FURTHEST_SPANS = 4.0  # staleness beyond this many spans is neither extrapolated nor averaged into the lag
+# The extra memory that a full step needs is MEMORY_LAGS * lag, and lag^2 times one of these two factors.
+MEMORY_LAGS = 20.0
+ADAPTIVE_SQUARES = 0.2  # for a step that shrinks when gradients grow, as Adam's does
+SGD_SQUARES = 2.0  # for a step that grows with them
+FIRST_MEMORY_LAGS = 2.0  # the extra memory at the start of a run,
+MEMORY_GROWTH = 0.1  # and what it gains with each reference batch,
+MOST_GROWTH = 2.0  # up to this many times what SGD needs, so that a dip of the lag takes none of it away
+LEAD_LAGS = 1.5  # the true weights run this many lags ahead of their smoothed path,
+HORIZON_LAGS = 1.5  # and a reply this many more
+# Where replies must be the true weights, those lead further, and SGD's step is divided by span to this power.
+LONE_LEAD_LAGS = 2.0
+LONE_LEAD_DAMPING = 0.2
+FURTHEST_SPANS = 4.0  # staleness beyond this many spans is not averaged into the lag
 LAG_BATCHES = 20  # the lag is a mean over this many reference batches,
 LAG_ROUNDS = 2  # and this many lags more, so that it outlasts the fresh pushes that begin an epoch
 TOO_STALE_SPANS = 10  # a push is too stale beyond this many spans,
@@ -58,39 +65,56 @@ class Step(NamedTuple):
     rate: float
     size: float  # of the push, in reference batches
     staleness: float
-    lag: float  # the one to correct for: 0 turns off stretching, smoothing and looking ahead
+    lag: float  # the one to correct for: 0 turns off the longer memory, the shorter step and looking ahead
     time: float = 0.0  # reference batches that the optimizer has applied before this push, over all its life
     rate_scale: float = 1.0  # the fraction of its step that this push takes
+    grown: float = 0.0  # as in `Clock`
     ahead: bool = True  # False if the reply must be the true weights
+    adaptive: bool = True  # whether the optimizer's step shrinks when gradients grow. `Optimizer.prepare` sets it
 
     @property
     def span(self) -> float:
         return 1 + self.lag
 
     def keep(self, beta: float) -> float:
-        """The fraction of a momentum that outlives this push. A `beta` of 0 only smooths: at lag 0 it keeps none."""
-        return math.pow(self._stretched(beta), self.size)
+        """The part of a running mean that outlives this push. A `beta` of 0 only smooths: at lag 0 it keeps none."""
+        return math.pow(self._lengthened(beta), self.size)
 
-    def coefficients(self, beta: float, damping_exponent: float) -> StepCoefficients:
+    def coefficients(self, beta: float) -> StepCoefficients:
         """How the weights move under a momentum of `beta`, and how far ahead of them the reply lies.
 
-        The reply is where they will be when this worker's next push is due, if every push until then is like this.
+        The reply is where they will be after the horizon, if every push until then is like this one. The horizon
+        follows the lag, since a real worker's last staleness says nothing of its next.
         """
         if not self.lag:
             return StepCoefficients(self.rate_scale * self.size)
-        forget = 1 - self._stretched(beta)  # in one reference batch
+        forget = 1 - self._lengthened(beta)  # in one reference batch: the inverse of the memory
+        # The part of the needed memory that there is. A round still moves as far as one machine's step does.
+        scale = (1 + self._extra_memory * (1 - beta)) / (1 + _needed_memory(self.lag, self.adaptive) * (1 - beta))
+        if not (self.ahead or self.adaptive):
+            scale /= math.pow(self.span, LONE_LEAD_DAMPING)
+        scale = max(scale, 1 / self.span)
         if not self.ahead:
-            scale = math.pow(self.span, -damping_exponent - LEAD_DAMPING)
-            return StepCoefficients(self.size * scale, lead=LEAD_LAGS * self.lag * forget)
-        scale, horizon = math.pow(self.span, -damping_exponent), min(self.staleness, FURTHEST_SPANS * self.span)
+            return StepCoefficients(self.size * scale, LONE_LEAD_LAGS * self.lag * forget)
         # The time within the horizon for which the present momentum counts. This push's gradient fills the rest.
+        horizon, lead = HORIZON_LAGS * self.lag, LEAD_LAGS * self.lag * forget
         inertia = (1 - math.pow(1 - forget, horizon)) / forget if forget else horizon
-        return StepCoefficients(self.size * scale, along=scale * inertia, towards=scale * (horizon - inertia))
+        return StepCoefficients(self.size * scale, lead, scale * inertia, scale * (horizon - inertia))
 
-    def _stretched(self, beta: float) -> float:
-        """The beta whose memory, 1 / (1 - beta), is MEMORY_LAGS lags longer."""
-        longer = MEMORY_LAGS * self.lag * (1 - beta)
+    @property
+    def _extra_memory(self) -> float:
+        """The reference batches that a momentum remembers beyond its own memory."""
+        return min(_needed_memory(self.lag, self.adaptive), FIRST_MEMORY_LAGS * self.lag + self.grown)
+
+    def _lengthened(self, beta: float) -> float:
+        """The beta whose memory, 1 / (1 - beta), is longer by the extra memory."""
+        longer = self._extra_memory * (1 - beta)
         return (beta + longer) / (1 + longer)
+
+
+def _needed_memory(lag: float, adaptive: bool) -> float:
+    """The reference batches that a momentum must remember beyond its own memory, for a full step to be stable."""
+    return (MEMORY_LAGS + (ADAPTIVE_SQUARES if adaptive else SGD_SQUARES) * lag) * lag
 
 
 @dataclass
@@ -107,6 +131,8 @@ class Clock:
     iterations: int = 0  # those made before the variables came here
     examples: int = 0
     correction: str = "full"
+    # The reference batches that the memory has gained. A small fleet gains few, so one that grows warms up again.
+    grown: float = 0.0
 
     def too_stale(self, pulled_at: int) -> bool:
         """Whether a push is so far beyond the lag that its batch is better computed again."""
@@ -118,10 +144,11 @@ class Clock:
         usual = min(staleness, FURTHEST_SPANS * (1 + self.lag))
         discount = usual / staleness if self.too_stale(pulled_at) else 1.0
         self.lag += (usual - self.lag) * size / (size + LAG_BATCHES + LAG_ROUNDS * self.lag)
+        self.grown = min(self.grown + MEMORY_GROWTH * size, MOST_GROWTH * _needed_memory(self.lag, adaptive=False))
         time = self.iterations + self.examples / self.reference
         self.examples += examples
         if self.correction == "full":
-            return Step(rate, discount * size, staleness, self.lag, time)
+            return Step(rate, discount * size, staleness, self.lag, time, grown=self.grown)
         rate_scale = 1 / max(1.0, staleness) if self.correction == "divide" else 1.0
         return Step(rate, size, staleness, 0.0, time, rate_scale)
 

@@ -236,7 +236,7 @@ class Exchange:
         if update.rate is not None:
             for shard, reply in replies.items():
                 self.clocks[shard][update.optimizer], staleness = reply.clock, max(staleness, reply.staleness)
-            self.exact = not (staleness or self.compression)
+            self.exact = not (self.compression or any(reply.ahead for reply in replies.values()))
         if batch:
             batch.epoch.counted = min(reply.counted for reply in replies.values())
             batch.epoch.seen = 0 if update.rate is None else batch.epoch.counted

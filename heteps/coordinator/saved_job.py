@@ -14,10 +14,12 @@ from heteps.coordinator.job import Job, Rollback
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
 from heteps.errors import HetepsError
+from heteps.optimizers.staleness import FIRST_MEMORY_LAGS
 from heteps.protocol.messages.commands import ShardState
 from heteps.protocol.messages.training import EpochSignature
 
 VERSION = 2
+_FIXED_MEMORY_LAGS = 10
 
 
 class SavedJob(Struct):
@@ -47,8 +49,10 @@ def load(name: str, content: bytes) -> SavedJob:
         plain = msgpack.decode(content, type=dict[str, Any])
         if plain.get("version") not in (1, VERSION):
             raise HetepsError(f"{name} was written by a later heteps. Install that release, or give another folder.")
+        for clock in plain["shard"].get("clocks", ()):  # one without the key had a fixed extra memory
+            clock.setdefault("grown", (_FIXED_MEMORY_LAGS - FIRST_MEMORY_LAGS) * clock["lag"])
         return msgspec.convert(_from_version_1(plain) if plain["version"] == 1 else plain, SavedJob)
-    except (msgspec.DecodeError, KeyError) as error:
+    except (msgspec.DecodeError, KeyError, TypeError, AttributeError) as error:
         raise HetepsError(f"{name} holds no job that heteps can resume ({error}). Give another folder.") from None
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from msgspec import structs
 
@@ -10,10 +11,11 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.placement.plan import Holder, Plan
 from heteps.errors import listed
 from heteps.optimizers.batches import expected_lag
-from heteps.optimizers.staleness import Clock
+from heteps.optimizers.staleness import MEMORY_GROWTH, Clock
 from heteps.protocol.layout import Layout
 from heteps.protocol.messages import commands
 from heteps.protocol.messages.commands import BuildShards, FetchSource, OpenPlan, ShardState, TableState
+from heteps.protocol.messages.training import ModelSignature
 from heteps.tables.spec import Table
 
 _Build = tuple[Holder, int, ShardState]  # who is to build which shard, and its state
@@ -151,11 +153,7 @@ def _builds(
     stored: Sequence[Table] | None = None,
 ) -> dict[str, BuildShards]:
     """The command for each server that is to build a shard. `stored` are the tables that the sources have rows of."""
-    model, sections = job.signature, Layout(job.signature.variables).sections
-    iterations = job.collectives[job.model].broadcast.chief.iterations
-    clocks = [
-        Clock(model.reference, expected_staleness(job), count, correction=model.mode.correction) for count in iterations
-    ]
+    clocks, sections = _first_clocks(job), Layout(job.signature.variables).sections
     stored = job.tables if stored is None else stored
     specs = defaultdict(list)
     for holder, index, state in shards:
@@ -164,6 +162,24 @@ def _builds(
         spec = commands.ShardSpec(index, own, clocks, state, holder == route.primary, route.buckets, job.tables, stored)
         specs[holder.name].append(spec)
     return {name: BuildShards(plan.generation, own, sources) for name, own in specs.items()}
+
+
+def _first_clocks(job: Job) -> list[Clock]:
+    """Each optimizer's clock as its model is declared.
+
+    A model that this job has trained before, as a loop around `fit` does, keeps the memory that it has gained. One
+    that comes with steps from elsewhere may have a momentum of one machine, so it warms up as a new one does.
+    """
+    model, lag = job.signature, expected_staleness(job)
+    counts = [
+        each.broadcast.chief.iterations
+        for each in job.collectives[: job.model + 1]
+        if isinstance(each.signature, ModelSignature) and each.signature.variables == model.variables
+    ]
+    return [
+        Clock(model.reference, lag, now, correction=model.mode.correction, grown=MEMORY_GROWTH * max(now - before, 0))
+        for now, before in zip(counts[-1], chain(counts[0], repeat(0)), strict=False)
+    ]
 
 
 def expected_staleness(job: Job) -> float:

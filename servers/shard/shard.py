@@ -164,7 +164,7 @@ class Shard:
             for section, gradient, reply in zip(sections, buffers, into, strict=False):
                 self.stores[section].apply(step, gradient, reply)
         self._count(sender.name, push.examples, step.staleness)
-        return Pushed(clock.examples, step.staleness, applied.counted, self.pushes)
+        return Pushed(clock.examples, step.staleness, applied.counted, self.pushes, step.ahead and step.lag > 0)
 
     def _is_new(self, request: Request[shards.Assign | shards.AssignRows]) -> bool:
         """A late duplicate of an assignment must not undo the pushes that have followed it."""

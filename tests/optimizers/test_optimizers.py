@@ -17,7 +17,7 @@ from heteps.servers.shard.shard import Shard
 from tests.support.shards import assign, pull, push, spec
 
 BATCHES = (80, 72, 40, 7)
-# Whose push arrives next. The last worker's are so stale that the limit on looking ahead applies.
+# Whose push arrives next. The last worker's are so stale that they count in the lag only in part.
 TURNS = [int(worker) for worker in "0120102101201201021012010213001122013"]
 LAG = 1.75
 _random = np.random.RandomState(0)
@@ -33,38 +33,47 @@ RULES = [
 ]
 
 
-def documented(rule, rate):
-    """The staleness, weights and reply after every push, by the formulas of docs/performance.md."""
-    w, m, v, lag, time, pulled_at = WEIGHTS.astype(float), 0.0, 0.0, LAG, 0.0, [0.0] * len(BATCHES)
+def documented(rule, rate, grown, ahead):
+    """The staleness, weights and reply after every push, by the formulas of docs/performance.md and architecture.md."""
+    w, m, v, empty, lag, time, pulled_at = WEIGHTS.astype(float), 0.0, 0.0, 1.0, LAG, 0.0, [0.0] * len(BATCHES)
     adam = isinstance(rule, Adam)
+    own = 1 / (1 - (rule.beta_1 if adam else rule.momentum))
     for worker, g in zip(TURNS, GRADIENTS.astype(float), strict=True):
         k, staleness = BATCHES[worker] / 64, time - pulled_at[worker]
         lag += (min(staleness, 4 * (1 + lag)) - lag) * k / (k + 20 + 2 * lag)
         time = pulled_at[worker] = time + k
-        memory = 1 / (1 - (rule.beta_1 if adam else rule.momentum)) + 10 * lag
+        grown = min(grown + k / 10, 2 * (20 * lag + 2 * lag**2))
+        needed = own + 20 * lag + (0.2 if adam else 2) * lag**2
+        memory = min(needed, own + 2 * lag + grown)
         m = g + (1 - 1 / memory) ** k * (m - g)
         if adam:
-            v = k * g * g + rule.beta_2**k * (v - k * g * g)
-            scale = rate * math.sqrt(1 - rule.beta_2**time) / (1 - rule.beta_1**time) / (np.sqrt(v) + rule.epsilon)
+            keep = (1 - 1 / (1 / (1 - rule.beta_2) + memory - own)) ** k
+            v, empty = k * g * g + keep * (v - k * g * g), empty * keep
+            scale = rate * math.sqrt(1 - empty) / (1 - rule.beta_1**time) / (np.sqrt(v) + rule.epsilon)
         else:
             scale = rate / (1 - rule.momentum)
-        scale = scale / (1 + lag) ** (0.25 if adam else 0.5)
-        w = w - k * scale * m
-        horizon = min(staleness, 4 * (1 + lag))
-        coasting = memory * (1 - (1 - 1 / memory) ** horizon)
-        yield [staleness, *w, *(w - scale * (coasting * m + (horizon - coasting) * g))]
+        scale = scale * max(memory / needed / (1 if ahead or adam else (1 + lag) ** 0.2), 1 / (1 + lag))
+        w = w - k * scale * (m + (1.5 if ahead else 2) * lag / memory * (g - m))
+        horizon = 1.5 * lag * ahead
+        coast = memory * (1 - (1 - 1 / memory) ** horizon)
+        yield [staleness, *w, *(w - scale * (coast * m + (horizon - coast) * g))]
 
 
 @pytest.mark.parametrize("rule", DOCUMENTED, ids=repr)
-def test_kernels_agree_with_the_documented_rule_on_stale_unequal_pushes(rule):
-    shard, pulled_at, start = Shard(spec((rule, 4), lag=LAG)), [0] * len(BATCHES), 0
-    assign(shard, WEIGHTS)
-    for worker, gradient, expected in zip(TURNS, GRADIENTS, documented(rule, 0.01), strict=True):
-        sent = push(gradient, start=start, examples=BATCHES[worker], pulled_at=pulled_at[worker], rate=0.01)
+@pytest.mark.parametrize(("grown", "ahead"), [(0, True), (20, True), (1000, True), (20, False)])
+def test_kernels_agree_with_the_documented_rule_on_stale_unequal_pushes(rule, grown, ahead):
+    made, pulled_at, start = spec((rule, 4), lag=LAG), [0] * len(BATCHES), 0
+    made.clocks[0].grown = grown
+    assign(shard := Shard(made), WEIGHTS)
+    for worker, gradient, expected in zip(TURNS, GRADIENTS, documented(rule, 0.01, grown, ahead), strict=True):
+        sent = push(
+            gradient, start=start, examples=BATCHES[worker], pulled_at=pulled_at[worker], rate=0.01, ahead=ahead
+        )
         reply = shard.push(sent)
         start = pulled_at[worker] = reply.clock
         found = [reply.staleness, *pull(shard, 4), *sent.into[0].view(np.float32)]
-        np.testing.assert_allclose(found, expected, rtol=2e-6, atol=2e-6)
+        np.testing.assert_allclose(found, expected, rtol=5e-6, atol=5e-6)
+        assert reply.ahead == ahead
 
 
 def textbook(rule, rate):

@@ -44,6 +44,7 @@ class Pushed(Struct, array_like=True):
     staleness: float
     counted: int  # the examples of this epoch that count towards the job's iterations
     pushes: int  # of the whole job
+    ahead: bool = False  # whether its weights look ahead of the true ones
 
 
 class Push(Message[Pushed]):
