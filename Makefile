@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence faults thin-link sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -54,17 +54,24 @@ soak: .venv/installed
 	$(BIN)/python -m benchmarks.faults.soak
 
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
+# CASES names some of the cases, such as "Example CNN".
 accuracy: .venv/installed
-	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)')
+	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)') $(CASES)
 
 # DATA is the folder of an unpacked MovieLens set.
 movielens: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml examples/movielens.py $(if $(DATA),'$(DATA)')
 
-# STUDIES names some of the studies, such as "mlp race". A stopped run resumes.
+CONVERGENCE = $(BIN)/python -m benchmarks.convergence $(if $(DATA),--data '$(DATA)')
+
+# Hours, but a stopped run resumes. DATA is as for accuracy, and RATINGS is the folder of MovieLens 100K.
+# STUDIES names some of the studies, such as "speed-up sync".
 convergence: .venv/installed
-	$(BIN)/pip install --quiet -e '.[bench]'
-	OMP_NUM_THREADS=1 TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/python -m benchmarks.convergence $(if $(DATA),--data '$(DATA)') $(STUDIES)
+	$(CONVERGENCE) $(if $(RATINGS),--ratings '$(RATINGS)') $(STUDIES)
+
+# For trying a change to the update rule: the two models that its constants are chosen on, with a seed of their own.
+convergence-search: .venv/installed
+	$(CONVERGENCE) --model mlp --model transformer --first-seed 100 --seeds 1 $(or $(STUDIES),speed-up)
 
 # Checks on real engines and hardware, each of which installs and starts what it needs.
 -include checks/*/targets.mk

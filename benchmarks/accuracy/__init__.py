@@ -1,1 +1,1 @@
-"""Accuracy on Fashion-MNIST: three real unequal workers against plain Keras in one process."""
+"""Accuracy on Fashion-MNIST: three real unequal workers against plain Keras, and against the simulator."""

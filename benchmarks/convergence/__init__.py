@@ -1,1 +1,1 @@
-"""The convergence benchmark: accuracy as workers multiply, with real gradients on the simulated cluster."""
+"""The convergence benchmark: speed-up at equal quality, with real gradients on the simulated cluster."""

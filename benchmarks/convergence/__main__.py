@@ -1,42 +1,63 @@
 """The program of the convergence benchmark: `python -m benchmarks.convergence [STUDY...]`. A missed target fails it."""
 
+import multiprocessing
+import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from benchmarks.convergence import plots, tables, targets
+from benchmarks import program
+from benchmarks.convergence.data import Folders, ratings
 from benchmarks.convergence.results import Results
 from benchmarks.convergence.studies import STUDIES
-from benchmarks.convergence.training import Trainer
-from heteps.errors import HetepsError, suggestion
+from benchmarks.convergence.training import train
+from benchmarks.convergence.workloads import MODELS, WORKLOADS
+from heteps.config import machine
+from heteps.errors import suggestion
+
+# A trial takes one core, and gives the same result however many there are.
+ENVIRONMENT = dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
+ENVIRONMENT |= {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
+TRIALS_OF_A_PROCESS = 40  # TensorFlow does not give back all the memory of a model
 
 
 def main(
     studies: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(STUDIES)}. By default all.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(MODELS)}. By default all.")] = None,
     data: Annotated[Path | None, typer.Option(help="A folder with the Fashion-MNIST files.")] = None,
+    ratings_folder: Annotated[Path | None, typer.Option("--ratings", help="The folder of MovieLens 100K.")] = None,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
-    out: Annotated[Path, typer.Option(help="For the plots and each finished trial.")] = Path("build/convergence"),
+    first_seed: Annotated[int, typer.Option(min=0, help="Search with other seeds than those that are reported.")] = 0,
+    processes: Annotated[int | None, typer.Option(min=1, help="By default one a core.")] = None,
+    out: Annotated[Path, typer.Option(help="For each finished trial.")] = Path("build/convergence"),
 ) -> None:
-    studies = studies or list(STUDIES)
-    for name in studies:
-        if name not in STUDIES:
-            sys.exit(f"There is no study '{name}'. {suggestion(name, STUDIES)}")
-    results, trainer = Results(out, seeds), Trainer(data)
-    for study in (STUDIES[name] for name in studies):
-        try:
-            results.complete(study.trials, trainer)
-        except HetepsError as error:
-            sys.exit(str(error))
-        print(f"{study.title}\n\n{tables.table(study, results)}\n", flush=True)
-    plots.draw(studies, results, out)
-    if checked := list(targets.check(studies, results)):
-        rows = [[aim, measured, "met" if met else "**missed**"] for aim, measured, met in checked]
-        print(tables.markdown(["Target", "Measured", ""], rows))
-    if not all(target.met for target in checked):
+    studies, models, folders = studies or list(STUDIES), model or list(MODELS), Folders(data, ratings_folder)
+    for kind, given, known in (("study", studies, STUDIES), ("model", models, MODELS)):
+        for name in given:
+            if name not in known:
+                sys.exit(f"There is no {kind} '{name}'. {suggestion(name, known)}")
+    if "recommender" in models:
+        ratings(folders)  # they cannot be downloaded, so their absence is told before hours of training
+    os.environ.update(ENVIRONMENT)
+    count, spawn = processes or max(1, int(machine.cores())), multiprocessing.get_context("spawn")
+    executor = ProcessPoolExecutor(count, spawn, max_tasks_per_child=TRIALS_OF_A_PROCESS)
+    results = Results(out, range(first_seed, first_seed + seeds), partial(train, folders=folders), executor)
+    met = True
+    try:
+        for name in studies:
+            print(report := STUDIES[name](results, [each for each in WORKLOADS if each.model in models]), flush=True)
+            met &= all(target.met for target in report.targets)
+    finally:
+        for process in multiprocessing.active_children():
+            process.terminate()
+        executor.shutdown(cancel_futures=True)
+    if not met:
         sys.exit("A target was missed.")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    program.run(lambda: typer.run(main))

@@ -1,13 +1,13 @@
-"""The simulated workers of a trial, and the faults that befall them."""
+"""The simulated fleets, and the faults that befall them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.convergence.trial import REFERENCE_BATCH, Trial
-from heteps.testing import Fault, SimulatedCluster
+from heteps.testing import Fault
 
-UNIT_SPEED = 100  # examples a second. So slow that the network hardly counts, which favours sync mode
+STEP_SECONDS = 0.02  # that the fastest worker takes over a reference batch
 JITTER = 0.1
-UPSET_AT = 60_000  # examples
+NO_NETWORK: dict[str, Any] = {"delay": 0, "bandwidth": "1000000Gbit", "apply_seconds": 0, "apply_rate": 1e15}
+UPSET_AT = 1 / 3  # of a run
 ABSENCE = 1100  # updates, about
 
 
@@ -15,51 +15,61 @@ class Group(NamedTuple):
     """A group of equal simulated workers."""
 
     workers: int
-    batch: int
+    batch: float  # in reference batches
     speed: float
 
 
+class Fleet(NamedTuple):
+    """The workers of a job, and what happens to them a third of the way through."""
+
+    title: str
+    groups: list[Group]
+    absent: int = 0  # workers that then stand still for a while
+    joining: int = 0  # workers that then join
+
+    @property
+    def limit(self) -> float:
+        """The greatest possible speed-up: the sum of the speeds, over the fastest."""
+        return sum(group.workers * group.speed for group in self.groups) / max(group.speed for group in self.groups)
+
+    @property
+    def round(self) -> float:
+        """One batch of every worker, in reference batches: the batch of sync mode."""
+        return sum(group.workers * group.batch for group in self.groups)
+
+    def balanced(self) -> "Fleet":
+        """The fleet with its round split by speed, which suits sync mode best."""
+        unit = self.round / sum(group.workers * group.speed for group in self.groups)
+        return self._replace(groups=[group._replace(batch=unit * group.speed) for group in self.groups])
+
+    def cluster(self, reference: int, steps: int) -> dict[str, Any]:
+        """The arguments of its `SimulatedCluster`, for a run of so many reference batches."""
+        groups = {f"g{number}": group for number, group in enumerate(self.groups)}
+        unit = reference / STEP_SECONDS / max(group.speed for group in self.groups)
+        workers = {
+            name: {"replicas": group.workers, "batch_size": round(group.batch * reference)}
+            for name, group in groups.items()
+        }
+        return {
+            "cluster": {"servers": {"server": {}}, "workers": workers},
+            "speed": {name: unit * group.speed for name, group in groups.items()},
+            "jitter": JITTER,
+            "faults": self._faults(UPSET_AT * steps * STEP_SECONDS / self.limit),
+            **NO_NETWORK,
+        }
+
+    def _faults(self, at: float) -> list[Fault]:
+        present, seconds = self.groups[0].workers, ABSENCE * STEP_SECONDS / (self.limit - self.absent)
+        pauses = [Fault("pause", f"g0-{1 + index}", at=at, seconds=seconds) for index in range(self.absent)]
+        return pauses + [Fault("join", f"g0-{present + index}", at=at) for index in range(self.joining)]
+
+
 FLEETS = {
-    "one": [Group(1, 64, 1)],
-    "mixed3": [Group(1, 80, 10), Group(1, 72, 9), Group(1, 40, 5)],
-    "mixed8": [Group(2, 256, 16), Group(2, 64, 4), Group(4, 32, 1)],
-    "equal16": [Group(16, 64, 1)],
-    "mixed32": [Group(8, 128, 8), Group(8, 64, 4), Group(16, 16, 1)],
-    "equal64": [Group(64, 64, 1)],
-    # The machines of mixed8, with 8 reference batches split equally, or by speed.
-    "mixed8_equal": [Group(2, 64, 16), Group(2, 64, 4), Group(4, 64, 1)],
-    "mixed8_sized": [Group(2, 186, 16), Group(2, 46, 4), Group(4, 12, 1)],
+    "one": Fleet("One machine", [Group(1, 1, 1)]),
+    "lab": Fleet("10:9:5", [Group(1, 1.25, 10), Group(1, 1.125, 9), Group(1, 0.625, 5)]),
+    "mixed8": Fleet("mixed8", [Group(2, 4, 16), Group(2, 1, 4), Group(4, 0.5, 1)]),
+    **{f"equal{count}": Fleet(f"{count} equal", [Group(count, 1, 1)]) for count in (8, 16, 32, 64)},
+    "return": Fleet("4 of 16 return after 1,100 updates", [Group(16, 1, 1)], absent=4),
+    "double": Fleet("16 more join 16", [Group(16, 1, 1)], joining=16),
+    "grow": Fleet("15 join 1", [Group(1, 1, 1)], joining=15),
 }
-UPSETS = ("steady", "return", "double")
-
-
-def round_size(fleet: str) -> int:
-    """One batch of every worker: the global batch of sync mode."""
-    return sum(group.workers * group.batch for group in FLEETS[fleet])
-
-
-def cluster(trial: Trial) -> SimulatedCluster:
-    if trial.change in UPSETS:
-        (group,) = FLEETS[trial.fleet]
-        speed, faults = UNIT_SPEED * group.speed, _faults(trial.change, group)
-        return SimulatedCluster(workers=group.workers, seed=trial.seed, speed=speed, jitter=JITTER, faults=faults)
-    groups = {f"g{number}": group for number, group in enumerate(FLEETS[trial.fleet])}
-    workers = {name: {"replicas": group.workers, "batch_size": group.batch} for name, group in groups.items()}
-    return SimulatedCluster(
-        {"servers": {"server": {}}, "workers": workers},
-        seed=trial.seed,
-        speed={name: UNIT_SPEED * group.speed for name, group in groups.items()},
-        jitter=JITTER,
-    )
-
-
-def _faults(upset: str, group: Group) -> list[Fault]:
-    """A quarter of the fleet stands still for a while, or as many workers again join."""
-    speed, absent = UNIT_SPEED * group.speed, group.workers // 4
-    at = UPSET_AT / (speed * group.workers)
-    if upset == "return":
-        seconds = ABSENCE * REFERENCE_BATCH / (speed * (group.workers - absent))
-        return [Fault("pause", f"worker-{index}", at=at, seconds=seconds) for index in range(1, 1 + absent)]
-    if upset == "double":
-        return [Fault("join", f"worker-{group.workers + index}", at=at) for index in range(group.workers)]
-    return []

@@ -4,42 +4,93 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from concurrent.futures import Executor, as_completed
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from statistics import mean
 
-from benchmarks.convergence.trial import Curve, Reading, Trial
+import numpy as np
+
+from benchmarks.convergence.fleets import STEP_SECONDS
+from benchmarks.convergence.speedup import LENGTHS, Curve, equivalent_length, speed_up
+from benchmarks.convergence.trial import Outcome, Reading, Trial
+from benchmarks.convergence.workloads import MODELS, Workload
 from heteps import optimizers
+from heteps.optimizers.staleness import Clock
 
 
 class Results:
-    """The stored results of trials, in a folder for each version of the update rule: a changed rule starts afresh."""
+    """The outcomes of trials, each with every seed.
 
-    def __init__(self, folder: Path, seeds: int) -> None:
-        source = b"".join(path.read_bytes() for path in sorted(Path(optimizers.__file__).parent.glob("*.py")))
-        self._folder = folder / hashlib.sha256(source).hexdigest()[:12]
-        self._seeds = range(seeds)
+    One machine's and sync mode's are kept whatever becomes of the staleness correction. The others lie in a folder
+    for each version of it, so a changed rule starts those afresh.
+    """
 
-    def complete(self, trials: Iterable[Trial], train: Callable[[Trial], Curve]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        distinct = dict.fromkeys(trials)
-        seeded = (replace(trial, seed=seed) for seed in self._seeds for trial in distinct)
-        missing = [trial for trial in seeded if not self._path(trial).exists()]
-        for number, trial in enumerate(missing, 1):
-            curve, unfinished = train(trial), self._path(trial).with_suffix(".part")
-            unfinished.write_text(json.dumps(asdict(curve)))
-            unfinished.replace(self._path(trial))
-            print(f"{number}/{len(missing)}  {trial.name}  {curve.accuracy:.2f}%", file=sys.stderr)
+    def __init__(self, folder: Path, seeds: range, train: Callable[[Trial], Outcome], executor: Executor) -> None:
+        self._folder, self._seeds, self._train, self._executor = folder, seeds, train, executor
 
-    def curves(self, trial: Trial) -> list[Curve]:
+    def with_one_seed(self) -> "Results":
+        return Results(self._folder, self._seeds[:1], self._train, self._executor)
+
+    def each_seed(self) -> list["Results"]:
+        return [Results(self._folder, range(seed, seed + 1), self._train, self._executor) for seed in self._seeds]
+
+    def complete(self, trials: Iterable[Trial]) -> None:
+        """Train those that have no outcome yet."""
+        distinct = list(trials)
+        seeded = {self._path(each): each for seed in self._seeds for t in distinct if (each := replace(t, seed=seed))}
+        running = {self._executor.submit(self._train, each): each for path, each in seeded.items() if not path.exists()}
+        for number, future in enumerate(as_completed(running), 1):
+            trial, outcome = running[future], future.result()
+            path = self._path(trial)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.with_suffix(".part").write_text(json.dumps(outcome._asdict()))
+            path.with_suffix(".part").replace(path)
+            print(f"{number}/{len(running)}  {trial.name}  {outcome.loss(trial):.4f}", file=sys.stderr)
+
+    def outcomes(self, trial: Trial) -> list[Outcome]:
         """One for each seed."""
         saved = [json.loads(self._path(replace(trial, seed=seed)).read_text()) for seed in self._seeds]
-        return [Curve(**each | {"readings": [Reading(*reading) for reading in each["readings"]]}) for each in saved]
+        return [Outcome([Reading(*reading) for reading in each["readings"]], each["seconds"]) for each in saved]
 
-    def accuracy(self, trial: Trial) -> float:
-        return sum(curve.accuracy for curve in self.curves(trial)) / len(self._seeds)
+    def losses(self, trial: Trial) -> list[float]:
+        return [outcome.loss(trial) for outcome in self.outcomes(trial)]
 
-    def seconds_to(self, trial: Trial, accuracy: float) -> float:
-        return sum(curve.seconds_to(accuracy) for curve in self.curves(trial)) / len(self._seeds)
+    def loss(self, trial: Trial) -> float:
+        return mean(self.losses(trial))
+
+    def curve(self, workload: Workload) -> Curve:
+        return {trial.length: self.loss(trial) for trial in baseline(workload)}
+
+    def equivalent_length(self, workload: Workload, trial: Trial) -> float:
+        return equivalent_length(self.curve(workload), self.loss(trial))
+
+    def speed_up(self, workload: Workload, trial: Trial) -> float:
+        """Of a trial against one machine on `workload`, from the seeds' mean losses and times."""
+        seconds = mean(outcome.seconds for outcome in self.outcomes(trial))
+        return speed_up(self.curve(workload), self.loss(trial), seconds, MODELS[workload.model].steps * STEP_SECONDS)
 
     def _path(self, trial: Trial) -> Path:
-        return self._folder / f"{trial.name}.json"
+        rule = f"rule-{rule_digest(trial.workload.optimizer_class[0])}" if trial.stale else "baselines"
+        return self._folder / rule / f"{trial.name}.json"
+
+
+def baseline(workload: Workload) -> list[Trial]:
+    """The runs of one machine that a fleet is measured against."""
+    return [Trial(workload, length=length) for length in LENGTHS]
+
+
+@cache
+def rule_digest(optimizer: str) -> str:
+    """A digest of what an optimizer makes of some stale pushes. Unlike one of the source, it outlives a new comment."""
+    rule, random, digest = optimizers.named(optimizer, {}), np.random.RandomState(0), hashlib.sha256()
+    for lag in (2, 15, 63):
+        for iterations in (0, 1000, 100_000):
+            clock, scalars = Clock(4, lag, iterations, 1000, grown=iterations / 10), rule.scalars(iterations)
+            weights, reply, *_ = state = np.zeros((2 + len(rule.slots), 4), np.float32)
+            for number, gradient in enumerate(random.normal(size=(20, 4)).astype(np.float32)):
+                step = clock.advance(1 + number % 8, clock.examples - random.randint(8 * lag), 0.1 / (1 + number))
+                rule.apply(step._replace(ahead=bool(number % 5)), scalars, weights, state[2:], gradient, reply)
+                digest.update(state.tobytes())
+    return digest.hexdigest()[:12]

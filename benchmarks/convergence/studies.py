@@ -1,111 +1,176 @@
-"""The studies of the convergence benchmark: tables of trials, each of which is repeated with every seed."""
+"""The studies of the convergence benchmark. Each trains what it lacks, and reports on the given workloads."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise, product
+from statistics import stdev
 
 from benchmarks.convergence.ablations import ABLATIONS
-from benchmarks.convergence.fleets import round_size
-from benchmarks.convergence.trial import OPTIMIZERS, REFERENCE_BATCH, Trial
+from benchmarks.convergence.fleets import FLEETS, UPSET_AT
+from benchmarks.convergence.results import Results, baseline
+from benchmarks.convergence.speedup import LENGTHS
+from benchmarks.convergence.trial import Trial
+from benchmarks.convergence.workloads import OTHER_OPTIMIZERS, Workload
+from benchmarks.report import Report, Target
 
-METHODS = {"none": "Plain async", "divide": "Step / staleness", "sync": "Sync", "full": "Default"}
-MLP_FLEETS = ("mixed3", "mixed8", "equal16", "mixed32", "equal64")
-KERAS_FLEETS = ("mixed8", "equal16")
-MAIN = {"Adam": Trial(optimizer="adam"), "Momentum": Trial(optimizer="momentum")}
-RACE_TO = 84.0
+LEAST_SPEED_UP = {"lab": 2.1, "equal8": 5.5, "equal16": 8.0, "mixed8": 2.1}
+LEAST_OF_SYNC = 0.9
+LEAST_SPREADS = 3  # by which half a run must be worse than a whole one. On a flatter curve, noise is any speed-up
+HIGH_RATE = 3
+RATE_STEP = math.sqrt(2)  # between the rates that are tried for sync mode
+SIMPLE_CORRECTIONS = {"divide": '`correction="divide"`', "none": '`correction="none"`'}
 
-
-@dataclass(frozen=True)
-class Study:
-    """A table of trials, and which of their figures it shows."""
-
-    title: str
-    rows: dict[str, dict[str, Trial]]
-    shows: str = "accuracy"  # or "seconds", or "upset"
-
-    @property
-    def trials(self) -> list[Trial]:
-        return [trial for row in self.rows.values() for trial in row.values()]
+Workloads = Sequence[Workload]
 
 
-def _methods(alone: Trial, fleet: str) -> dict[str, Trial]:
-    return {"One worker": alone} | {label: replace(alone, fleet=fleet, method=m) for m, label in METHODS.items()}
+def curves(results: Results, workloads: Workloads) -> Report:
+    """One machine's losses, which show that its rate is near the best and that its curve is steep enough."""
+    others = {workload: [Trial(workload).at_rate(factor) for factor in (0.5, 2)] for workload in workloads}
+    _complete(results, workloads, [trial for trials in others.values() for trial in trials])
+    rows, spreads, gains = [["", "Rate", "T/8", "T/4", "T/2", "T", "Spread", "Half the rate", "Twice"]], {}, {}
+    for workload in workloads:
+        curve, losses = results.curve(workload), results.losses(Trial(workload))
+        spread, rivals = stdev(losses) if losses[1:] else math.nan, [results.loss(each) for each in others[workload]]
+        rows.append([workload.title, f"{workload.rate:g}", *(f"{x:.4f}" for x in (*curve.values(), spread, *rivals))])
+        spreads[workload.title] = (curve[0.5] - curve[1]) / spread
+        gains[workload.title] = (curve[0.5] - curve[1]) / max(curve[1] - min(rivals), 1e-9)
+    targets = [
+        Target.at_least("T/2 is worse than T, in spreads of the seeds", spreads, LEAST_SPREADS),
+        Target.at_least("Twice the steps gain more than another rate, as a ratio", gains, 3),
+    ]
+    return Report("One machine's held-out loss, in runs of up to T steps", rows, targets[not losses[1:] :])
 
 
-def _with_tuned_sync(alone: Trial, fleet: str) -> dict[str, Trial]:
-    factor = math.sqrt(round_size(fleet) / REFERENCE_BATCH)
-    return _methods(alone, fleet) | {
-        "Sync, scaled rate": replace(alone, fleet=fleet, method="sync", rate_factor=factor)
-    }
+def speed_ups(results: Results, workloads: Workloads) -> Report:
+    """The main table."""
+    report = _speed_ups("Speed-up at equal quality", results, workloads, list(LEAST_SPEED_UP))
+    for fleet, least in LEAST_SPEED_UP.items():
+        found = {workload.title: results.speed_up(workload, Trial(workload, fleet)) for workload in workloads}
+        report.targets.append(Target.at_least(f"Speed-up at {FLEETS[fleet].title}", found, least))
+    return report
 
 
-def _race(alone: Trial) -> dict[str, Trial]:
-    timed = replace(alone, epochs=6, every=3000)
-    return {
-        "Sync, equal batches": replace(timed, fleet="mixed8_equal", method="sync"),
-        "Sync, sized batches": replace(timed, fleet="mixed8_sized", method="sync"),
-        "Default": replace(timed, fleet="mixed8", epochs=3),
-    }
+def sync(results: Results, workloads: Workloads) -> Report:
+    """Sync mode at its best rate, against async mode at one machine's."""
+    tuned = _tuned_for_sync(results.with_one_seed(), list(product(workloads, LEAST_SPEED_UP)))
+    _complete(results, workloads, [*tuned.values(), *(Trial(*case) for case in tuned)])
+    rows, shares = [["", *(FLEETS[fleet].title for fleet in LEAST_SPEED_UP)]], {}
+    for workload in workloads:
+        rows.append([workload.title])
+        for fleet in LEAST_SPEED_UP:
+            theirs, ours = (results.speed_up(workload, t) for t in (tuned[workload, fleet], Trial(workload, fleet)))
+            rows[-1].append(f"{_shown(theirs, fleet)} ({tuned[workload, fleet].workload.rate / workload.rate:.2g})")
+            shares[f"{workload.title}; {FLEETS[fleet].title}"] = ours / theirs if theirs else math.inf
+    target = Target.at_least("Async mode's speed-up over sync mode's", shares, LEAST_OF_SYNC)
+    return Report("Sync mode's speed-up, with the factor on its rate", rows, [target])
 
 
-def _high_rate(alone: Trial, fleet: str) -> dict[str, Trial]:
-    row = _methods(replace(alone, rate_factor=3.0), fleet)
-    return {label: row[label] for label in ("Sync", "Default")}
+def high_rate(results: Results, workloads: Workloads) -> Report:
+    """A run has collapsed if it ends worse than one machine at the usual rate does in an eighth of the steps."""
+    fleets = ["one", *LEAST_SPEED_UP]
+    trials = {case: Trial(*case).at_rate(HIGH_RATE) for case in product(workloads, fleets)}
+    _complete(results, workloads, list(trials.values()))
+    rows, own = [["", *(FLEETS[fleet].title for fleet in fleets)]], []
+    for workload in workloads:
+        worst = {fleet: max(results.losses(trials[workload, fleet])) for fleet in fleets}
+        collapsed = [fleet for fleet in fleets if worst[fleet] > results.curve(workload)[LENGTHS[0]]]
+        rows.append(
+            [workload.title, *(f"{worst[fleet]:.3f}{', collapsed' * (fleet in collapsed)}" for fleet in fleets)]
+        )
+        own += [f"{workload.title}; {FLEETS[fleet].title}" for fleet in collapsed if "one" not in collapsed]
+    target = Target("No collapse that one machine does not have", ". ".join(own) or "None", not own)
+    return Report(f"The worst seed's held-out loss at {HIGH_RATE} times the rate", rows, [target])
 
 
-_TRANSFORMER = Trial("transformer", rate_factor=3.0)
-_UPSETS = {"steady": "Nothing", "return": "4 return after 1,100 updates", "double": "16 more join"}
+def large_fleets(results: Results, workloads: Workloads) -> Report:
+    """Fleets on which a run has only a few hundred rounds, or fewer."""
+    cosine = [workload for workload in workloads if workload.schedule == "cosine"]
+    return _speed_ups("Speed-up of large fleets", results, cosine, ["equal32", "equal64"])
 
-STUDIES = {
-    "mlp": Study(
-        "MLP",
-        {f"{name}, {fleet}": _with_tuned_sync(alone, fleet) for name, alone in MAIN.items() for fleet in MLP_FLEETS},
-    ),
-    "cnn": Study(
-        "CNN with batch normalisation",
-        {
-            f"{name}, {fleet}": _methods(replace(alone, model="cnn"), fleet)
-            for name, alone in MAIN.items()
-            for fleet in KERAS_FLEETS
-        },
-    ),
-    "transformer": Study("Transformer", {f"Adam, {fleet}": _methods(_TRANSFORMER, fleet) for fleet in KERAS_FLEETS}),
-    "optimizers": Study(
-        "Every optimizer, on the MLP at equal16",
-        {
-            f"{name}, {rate:g}": {
-                label: trial
-                for label, trial in _methods(Trial(optimizer=name), "equal16").items()
-                if trial.method != "divide"
-            }
-            for name, (_, rate, _) in OPTIMIZERS.items()
-        },
-    ),
-    "race": Study(
-        f"Virtual seconds to {RACE_TO:g}% on the MLP at mixed8",
-        {name: _race(alone) for name, alone in MAIN.items()},
-        "seconds",
-    ),
-    "upsets": Study(
-        "Upsets after a third of the run, on the MLP at equal16",
-        {
-            label: {name: replace(alone, fleet="equal16", change=upset, every=3000) for name, alone in MAIN.items()}
-            for upset, label in _UPSETS.items()
-        },
-        "upset",
-    ),
-    "parts": Study(
-        "The rule with one part taken out, on the MLP at mixed32",
-        {
-            label: {name: replace(alone, fleet="mixed32", change=change) for name, alone in MAIN.items()}
-            for change, label in {"": "The whole rule", **ABLATIONS}.items()
-        },
-    ),
-    "rates": Study(
-        "Three times the learning rate, on the MLP",
-        {
-            f"{name}, {fleet}": _high_rate(alone, fleet)
-            for name, alone in MAIN.items()
-            for fleet in ("equal16", "equal64")
-        },
-    ),
+
+def other_optimizers(results: Results, workloads: Workloads) -> Report:
+    others = [other for other in OTHER_OPTIMIZERS if any(other.model == workload.model for workload in workloads)]
+    return _speed_ups("Speed-up with the other optimizers", results, others, ["lab", "equal8", "equal16"])
+
+
+def parts(results: Results, workloads: Workloads) -> Report:
+    methods = {"full": "The whole rule"} | {name: each.title for name, each in ABLATIONS.items()} | SIMPLE_CORRECTIONS
+    chosen = _searched(workloads)
+    _complete(results, chosen, [Trial(workload, "equal16", method) for workload in chosen for method in methods])
+    rows = [["", *(workload.title for workload in chosen)]]
+    for method, title in methods.items():
+        rows.append([title, *(_shown(results.speed_up(w, Trial(w, "equal16", method)), "equal16") for w in chosen)])
+    return Report("Speed-up of 16 equal workers, with one part of the rule taken out", rows, [])
+
+
+def upsets(results: Results, workloads: Workloads) -> Report:
+    chosen, fleets = _searched(workloads), ("equal16", "return", "double", "grow")
+    trials = {case: Trial(*case, watched=True) for case in product(chosen, fleets)}
+    _complete(results, chosen, list(trials.values()))
+
+    def cell(workload: Workload, trial: Trial) -> str:
+        pairs = (pair for outcome in results.outcomes(trial) for pair in pairwise(outcome.readings))
+        rises = [after.loss / before.loss - 1 for before, after in pairs if after.examples > UPSET_AT * trial.examples]
+        return f"{results.equivalent_length(workload, trial):.2f}; {max(rises, default=math.inf):+.0%}"
+
+    rows = [[FLEETS[fleet].title, *(cell(each, trials[each, fleet]) for each in chosen)] for fleet in fleets]
+    title = (
+        "The part of its examples that one machine needs for the same loss; and the loss's worst rise after an upset"
+    )
+    return Report(title, [["", *(workload.title for workload in chosen)], *rows], [])
+
+
+STUDIES: dict[str, Callable[[Results, Workloads], Report]] = {
+    "speed-up": speed_ups,
+    "high-rate": high_rate,
+    "sync": sync,
+    "curves": curves,
+    "large": large_fleets,
+    "optimizers": other_optimizers,
+    "parts": parts,
+    "upsets": upsets,
 }
+
+
+def _complete(results: Results, workloads: Workloads, trials: list[Trial]) -> None:
+    results.complete([*(trial for workload in workloads for trial in baseline(workload)), *trials])
+
+
+def _searched(workloads: Workloads) -> Workloads:
+    return [each for each in workloads if each.model in ("mlp", "transformer") and each.schedule == "cosine"]
+
+
+def _speed_ups(title: str, results: Results, workloads: Workloads, fleets: list[str]) -> Report:
+    """A table of speed-ups. Beside each stand the least and the greatest of the seeds, each against its own curve."""
+    _complete(results, workloads, [Trial(*case) for case in product(workloads, fleets)])
+
+    def cell(workload: Workload, fleet: str) -> str:
+        found, *seeds = (each.speed_up(workload, Trial(workload, fleet)) for each in (results, *results.each_seed()))
+        return _shown(found, fleet) + (f" ({min(seeds):.1f} to {max(seeds):.1f})" if seeds[1:] else "")
+
+    heading = [["", *(FLEETS[fleet].title for fleet in fleets)], ["Limit", *(f"{FLEETS[f].limit:g}" for f in fleets)]]
+    return Report(title, heading + [[each.title, *(cell(each, fleet) for fleet in fleets)] for each in workloads], [])
+
+
+def _tuned_for_sync(results: Results, cases: list[tuple[Workload, str]]) -> dict[tuple[Workload, str], Trial]:
+    """For each workload and fleet, a trial of sync mode at a rate that is better than the next higher and lower one.
+
+    The rates are tried on one machine with the batch of a whole round, which computes what the round does, sooner.
+    """
+
+    def alone(workload: Workload, fleet: str, power: int) -> Trial:
+        return Trial(workload, batch=FLEETS[fleet].round).at_rate(RATE_STEP**power)
+
+    powers = {case: round(math.log2(FLEETS[case[1]].round)) for case in cases}  # the root of the batch's growth
+    before = None
+    while powers != before:
+        around = {case: {p: alone(*case, p) for p in (power, power - 1, power + 1)} for case, power in powers.items()}
+        results.complete(trial for trials in around.values() for trial in trials.values())
+        losses = {case: {power: results.loss(t) for power, t in trials.items()} for case, trials in around.items()}
+        powers, before = {case: min(found, key=found.__getitem__) for case, found in losses.items()}, powers
+    return {case: replace(alone(*case, power), fleet=case[1], method="sync", batch=1) for case, power in powers.items()}
+
+
+def _shown(speed_up: float, fleet: str) -> str:
+    return f"{speed_up:.2f}" if speed_up else f"under {FLEETS[fleet].limit * LENGTHS[0]:.2g}"

@@ -1,85 +1,89 @@
 """The training of one trial on the simulated cluster."""
 
+import math
 from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
-from benchmarks.convergence import fleets, mlp, networks, text
-from benchmarks.convergence.ablations import ablated
-from benchmarks.convergence.trial import OPTIMIZERS, REFERENCE_BATCH, Curve, Reading, Trial
-from examples import fashion_mnist
-from heteps import HetepsError
-from heteps.testing import Result
+from benchmarks.convergence.ablations import ABLATIONS, ablated
+from benchmarks.convergence.data import Folders, Part
+from benchmarks.convergence.fleets import FLEETS
+from benchmarks.convergence.recommender import Recommender
+from benchmarks.convergence.trial import READINGS, Outcome, Reading, Trial
+from benchmarks.convergence.workloads import MODELS
+from heteps import HetepsError, optimizers
+from heteps.testing import Result, SimulatedCluster
+from heteps.testing.script import Observer, TrainingSpec
+from heteps.workers.modes import checked_mode
 
-KERAS_TESTS = 5000  # held-out examples in a reading of a Keras model, at most
-Record = Callable[[mlp.Array, int, float], None]  # of whether each prediction is right, the examples and the seconds
+
+def train(trial: Trial, folders: Folders) -> Outcome:
+    run = _Run(trial, *MODELS[trial.workload.model].load(folders))
+    try:
+        with ablated(trial.method), np.errstate(all="ignore"):
+            result = run.recommender() if trial.workload.model == "recommender" else run.keras_model()
+    except HetepsError as error:
+        if "NaN or infinity" not in str(error):
+            raise
+        return Outcome([])
+    assert all(result.fired.values()), "a fault did not happen"
+    return Outcome(run.readings, run.seconds)
 
 
-class Trainer:
-    """A function from a trial to its learning curve, which keeps the data loaded between trials."""
+class _Run:
+    """A trial's job, and the readings that it has made so far."""
 
-    def __init__(self, data: Path | None) -> None:
-        self._data = data
+    def __init__(self, trial: Trial, train: Part, held_out: Part) -> None:
+        self.readings: list[Reading] = []
+        self.seconds = math.inf
+        self._trial, self._held_out = trial, held_out
+        fleet = FLEETS[trial.fleet].balanced() if trial.method == "sync" else FLEETS[trial.fleet]
+        reference = round(trial.batch * MODELS[trial.workload.model].batch)
+        self._cluster = SimulatedCluster(**fleet.cluster(reference, trial.examples // reference), seed=trial.seed)
+        self._mode = "sync" if trial.method == "sync" else "async"
+        self._correction = "full" if trial.method in ("sync", *ABLATIONS) else trial.method
+        self._batch = round(fleet.round * reference) if self._mode == "sync" else reference
+        self._train = Part(*(array[: trial.examples] for array in train))  # a short run has a part of one epoch
+        self._epochs = trial.examples // len(self._train.x)
+        self._steps = self._epochs * math.ceil(len(self._train.x) / self._batch)
+        self._every = trial.examples // READINGS
 
-    def __call__(self, trial: Trial) -> Curve:
-        readings: list[Reading] = []
+    def keras_model(self) -> Result:
+        import keras
 
-        def record(right: mlp.Array, examples: int, seconds: float) -> None:
-            readings.append(Reading(examples, seconds, 100 * float(right.mean())))
+        from benchmarks.convergence import networks
 
-        try:
-            with ablated(trial.change), np.errstate(all="ignore"):
-                report = (self._train if trial.model == "mlp" else self._fit)(trial, record).report
-        except HetepsError as error:
-            if "NaN or infinity" not in str(error):
-                raise
-            return Curve(readings, diverged=True)
-        stalest = max(worker["staleness_max"] for worker in report["workers"])
-        return Curve(readings, stalest=stalest, refused=report["refused"]["stale"])
-
-    @cached_property
-    def _images(self) -> list[fashion_mnist.Part]:
-        return fashion_mnist.load(self._data)
-
-    def _train(self, trial: Trial, record: Record) -> Result:
-        (x, y), (test_x, test_y) = self._images
-        name, rate, settings = OPTIMIZERS[trial.optimizer]
-        # An epoch is shorter than a long absence, so upsets happen in one long pass.
-        repeats, epochs = (trial.epochs, 1) if trial.change in fleets.UPSETS else (1, trial.epochs)
-        return fleets.cluster(trial).train(
-            lambda weights, rows: mlp.gradient(weights, x[rows % len(x)], y[rows % len(x)]),
-            mlp.initial(trial.seed),
-            repeats * len(x),
-            name,
-            learning_rate=rate * trial.rate_factor,
-            epochs=epochs,
-            observe=lambda weights, *when: record(mlp.forward(weights, test_x)[1].argmax(1) == test_y, *when),
-            **_terms(trial),
-            **settings,
+        keras.utils.clear_session()
+        model = networks.compiled(self._trial.workload, self._steps, self._trial.seed)
+        return self._cluster.fit(
+            model,
+            *self._train,
+            batch_size=self._batch,
+            epochs=self._epochs,
+            mode=self._mode,
+            correction=self._correction,
+            observe=self._observer(lambda _: float(model.loss(self._held_out.y, model(self._held_out.x)))),
+            every=self._every,
         )
 
-    def _fit(self, trial: Trial, record: Record) -> Result:
-        (x, y), (test_x, test_y) = self._images if trial.model == "cnn" else text.load()
-        name, rate, settings = OPTIMIZERS[trial.optimizer]
-        keras.utils.clear_session()
-        keras.utils.set_random_seed(trial.seed)
-        model = networks.cnn() if trial.model == "cnn" else networks.transformer()
-        config = {"learning_rate": rate * trial.rate_factor, **settings}
-        optimizer = keras.optimizers.get({"class_name": name, "config": config})
-        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    def recommender(self) -> Result:
+        workload = self._trial.workload
+        model = Recommender(
+            self._train,
+            optimizers.named(*workload.optimizer_class),
+            lambda iteration: workload.rate * workload.fraction_of_rate(iteration / self._steps),
+            self._trial.seed,
+        )
+        mode = checked_mode(self._mode, None, self._correction)
+        observe = self._observer(lambda weights: model.loss(weights, self._held_out))
+        spec = TrainingSpec(len(self._train.x), self._epochs, self._batch, mode, observe=observe, every=self._every)
+        return self._cluster._run(spec, model)
 
-        def observe(weights: object, examples: int, seconds: float) -> None:
-            guesses = [model.predict_on_batch(part).argmax(-1) for part in np.array_split(test_x[:KERAS_TESTS], 10)]
-            record(np.concatenate(guesses) == test_y[:KERAS_TESTS], examples, seconds)
+    def _observer(self, loss: Callable[[Any], float]) -> Observer:
+        def observe(weights: Any, examples: int, seconds: float) -> None:
+            if self._trial.watched or examples >= self._trial.scored_from:
+                self.readings.append(Reading(examples, loss(weights)))
+                self.seconds = seconds
 
-        return fleets.cluster(trial).fit(model, x, y, epochs=trial.epochs, observe=observe, **_terms(trial))
-
-
-def _terms(trial: Trial) -> dict[str, Any]:
-    if trial.method == "sync":
-        return {"mode": "sync", "batch_size": fleets.round_size(trial.fleet), "every": trial.every}
-    return {"correction": trial.method, "batch_size": REFERENCE_BATCH, "every": trial.every}
+        return observe

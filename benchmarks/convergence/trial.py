@@ -1,70 +1,67 @@
-"""A trial, which is one training run, and its learning curve."""
+"""A trial, which is one training run, and its outcome."""
 
-from dataclasses import astuple, dataclass
+import math
+from dataclasses import dataclass, replace
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-REFERENCE_BATCH = 64
-LAST_READINGS = 5
+from benchmarks.convergence.workloads import MODELS, Workload
 
-# Each with its name in heteps, its one-machine learning rate and its other settings.
-OPTIMIZERS: dict[str, tuple[str, float, dict[str, Any]]] = {
-    "adam": ("adam", 0.001, {}),
-    "momentum": ("sgd", 0.02, {"momentum": 0.9}),
-    "sgd": ("sgd", 0.1, {}),
-    "adamw": ("adamw", 0.001, {}),
-    "nadam": ("nadam", 0.001, {}),
-    "adamax": ("adamax", 0.002, {}),
-    "rmsprop": ("rmsprop", 0.001, {}),
-    "adagrad": ("adagrad", 0.05, {}),
-    "ftrl": ("ftrl", 0.05, {}),
-    "lion": ("lion", 0.0001, {}),
-}
+READINGS = 100  # times in a run at which the held-out loss may be read
+LAST_READINGS = 10  # at a constant rate the loss swings, so a run's loss is the mean of these
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The settings of one training run.
+    """The settings of one training run. `method` is a correction of async mode, "sync", or an ablation."""
 
-    `method` is a correction of async mode, or "sync". `change` is a fault, or a part of the rule to leave out.
-    """
-
-    model: str = "mlp"
-    optimizer: str = "adam"
+    workload: Workload
     fleet: str = "one"
     method: str = "full"
-    change: str = ""
-    rate_factor: float = 1.0
-    epochs: int = 3
-    every: int = 6000  # examples between readings
+    length: float = 1.0  # the fraction of a whole run's examples, with a whole schedule of its own
+    batch: float = 1.0  # the factor on the reference batch, for one machine that stands for a round of sync mode
+    watched: bool = False  # whether the loss is read all along, and not only at the end
     seed: int = 0
 
     @property
+    def examples(self) -> int:
+        model = MODELS[self.workload.model]
+        return round(self.length * model.steps * model.batch)
+
+    @property
     def name(self) -> str:
-        return "-".join(f"{part:g}" if isinstance(part, float) else str(part) for part in astuple(self) if part != "")
+        model, optimizer, schedule, rate = vars(self.workload).values()
+        parts = (model, optimizer, schedule, f"{rate:.3g}", self.fleet, self.method, self.examples, f"{self.batch:g}")
+        return "-".join(map(str, (*parts, *["watched"] * self.watched, self.seed))).replace(" ", "_")
+
+    @property
+    def stale(self) -> bool:
+        """Whether its outcome depends on the staleness correction."""
+        return self.fleet != "one" and self.method != "sync"
+
+    @property
+    def scored_from(self) -> float:
+        """The examples from which on a reading counts towards the run's loss."""
+        last = LAST_READINGS if self.workload.schedule == "constant" else 1
+        return self.examples * (1 - (last - 1) / READINGS)
+
+    def at_rate(self, factor: float) -> "Trial":
+        return replace(self, workload=replace(self.workload, rate=self.workload.rate * factor))
 
 
 class Reading(NamedTuple):
-    """One point of a learning curve."""
+    """The held-out loss of the true weights, after so many examples."""
 
     examples: int
-    seconds: float  # virtual
-    accuracy: float  # of the true weights on held-out data, in percent
+    loss: float
 
 
-@dataclass(frozen=True)
-class Curve:
-    """A trial's learning curve, and how the job fared."""
+class Outcome(NamedTuple):
+    """What a trial has measured. One with no readings has diverged: a gradient was not finite, which ended the job."""
 
     readings: list[Reading]
-    diverged: bool = False  # a gradient was not finite, which ended the job
-    stalest: float = 0.0  # of the pushes that were applied
-    refused: int = 0  # pushes, as too stale
+    seconds: float = math.inf  # virtual
 
-    @property
-    def accuracy(self) -> float:
-        """The mean of the last readings, since one alone is noisy. A job that diverged scores 0."""
-        return 0.0 if self.diverged else mean(reading.accuracy for reading in self.readings[-LAST_READINGS:])
-
-    def seconds_to(self, accuracy: float) -> float:
-        return next((reading.seconds for reading in self.readings if reading.accuracy >= accuracy), float("inf"))
+    def loss(self, trial: Trial) -> float:
+        losses = [reading.loss for reading in self.readings if reading.examples >= trial.scored_from]
+        return mean(losses) if losses and all(map(math.isfinite, losses)) else math.inf
