@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import heteps
+from heteps.coordinator import saved_job
+from heteps.optimizers.staleness import Step
 from tests.compatibility import RELEASED, jobs, surface
 from tests.support import counting
 
@@ -40,6 +42,22 @@ def test_a_keras_job_resumes_in_mid_epoch(commands, kind):
     report = resumed(commands, kind, jobs.KERAS_SCRIPT, kind)
     jobs.assert_same_arrays(jobs.arrays(commands.folder / "result.npz"), jobs.arrays(CHECKPOINTS / f"{kind}.npz"))
     assert 2 * 8 < report["workers"][0]["pushes"] < 3 * 8  # two epochs of 8 steps, and the rest of the third
+
+
+@pytest.mark.long
+def test_a_keras_job_resumes_on_a_fleet(commands):
+    resumed(commands, "fit", "--workers=2", jobs.KERAS_SCRIPT, "fit")
+    found, alone = (jobs.arrays(path)["loss"] for path in (commands.folder / "result.npz", CHECKPOINTS / "fit.npz"))
+    np.testing.assert_allclose(found[:2], alone[:2], rtol=1e-5)
+    assert found[-1] < alone[1]
+
+
+def test_a_fleets_clock_resumes_with_the_memory_that_its_momentum_had():
+    (state,) = (CHECKPOINTS / "client").glob("*/state.msgpack")
+    (clock,) = saved_job.load("It", state.read_bytes()).shard.clocks
+    step = Step(0.1, 1.0, 0.0, clock.lag, grown=clock.grown)
+    assert clock.lag > 0.5
+    assert 1 / (1 - step.keep(0.9)) == pytest.approx(10 + 10 * clock.lag)
 
 
 def test_a_saved_model_with_a_table_predicts_the_same():
