@@ -32,7 +32,7 @@ def counting_rows(*, declare_again=False, **settings):
 
             def declare_with_table(*arguments):
                 declared[:] = arguments
-                return declare(*arguments, Payload(tables=[table]))
+                return declare(*arguments[:2], Payload(tables=[table]))
 
             def declare_or_read_first(payload, signature=None):
                 if declare_again and signature and signature.epoch:

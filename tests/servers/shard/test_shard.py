@@ -87,7 +87,7 @@ def test_a_push_with_no_lease_counts_once_for_each_worker_and_sequence_number(se
 
 
 def test_the_next_epoch_takes_the_same_examples_again(server):
-    assert server.push(step(0, epoch=2)) == Pushed(clock=128, staleness=1, counted=64, pushes=2)
+    assert server.push(step(0, epoch=2)) == Pushed(clock=128, staleness=1, counted=64, pushes=2, ahead=True)
     assert settle(server, 2) == EpochReport(0, AppliedState(2, examples=64, counted=64, positions=[(0, 64)]), METRICS)
 
 
