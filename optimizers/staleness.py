@@ -7,7 +7,7 @@ Asynchrony acts as extra momentum (Mitliagkas et al., "Asynchrony begets Momentu
 machine overshoots. The correction lengthens the momentum's memory until the weights turn slowly enough to be
 predicted, and replies with predicted future weights. Computing gradients there is the idea of DANA (Hakimi et al.,
 "Taming Momentum in a Distributed Asynchronous Environment", 2019). Early in a run gradients change too fast for so
-long a memory. So it grows with time, and the step grows with it, until it is as long as one machine's.
+long a memory. So the memory grows with time, and the step grows with it, until that is one machine's step.
 """
 
 import math
@@ -26,9 +26,8 @@ MEMORY_GROWTH = 0.1  # and what it gains with each reference batch,
 MOST_GROWTH = 2.0  # up to this many times what SGD needs, so that a dip of the lag takes none of it away
 LEAD_LAGS = 1.5  # the true weights run this many lags ahead of their smoothed path,
 HORIZON_LAGS = 1.5  # and a reply this many more
-# Where replies must be the true weights, those lead further, and SGD's step is divided by span to this power.
-LONE_LEAD_LAGS = 2.0
-LONE_LEAD_DAMPING = 0.2
+CUSTOM_LOOP_LEAD_LAGS = 2.0  # where replies must be the true weights, those lead further,
+CUSTOM_LOOP_DAMPING = 0.2  # and SGD's step is divided by span to this power
 FURTHEST_SPANS = 4.0  # staleness beyond this many spans is not averaged into the lag
 LAG_BATCHES = 20  # the lag is a mean over this many reference batches,
 LAG_ROUNDS = 2  # and this many lags more, so that it outlasts the fresh pushes that begin an epoch
@@ -92,10 +91,10 @@ class Step(NamedTuple):
         # The part of the needed memory that there is. A round still moves as far as one machine's step does.
         scale = (1 + self._extra_memory * (1 - beta)) / (1 + _needed_memory(self.lag, self.adaptive) * (1 - beta))
         if not (self.ahead or self.adaptive):
-            scale /= math.pow(self.span, LONE_LEAD_DAMPING)
+            scale /= math.pow(self.span, CUSTOM_LOOP_DAMPING)
         scale = max(scale, 1 / self.span)
         if not self.ahead:
-            return StepCoefficients(self.size * scale, LONE_LEAD_LAGS * self.lag * forget)
+            return StepCoefficients(self.size * scale, CUSTOM_LOOP_LEAD_LAGS * self.lag * forget)
         # The time within the horizon for which the present momentum counts. This push's gradient fills the rest.
         horizon, lead = HORIZON_LAGS * self.lag, LEAD_LAGS * self.lag * forget
         inertia = (1 - math.pow(1 - forget, horizon)) / forget if forget else horizon
