@@ -1,9 +1,6 @@
 """The program of the convergence benchmark: `python -m benchmarks.convergence [STUDY...]`. A missed target fails it."""
 
-import multiprocessing
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,17 +9,12 @@ import typer
 
 from benchmarks import program
 from benchmarks.convergence.data import Folders, ratings
+from benchmarks.convergence.processes import train_all
 from benchmarks.convergence.results import Results
 from benchmarks.convergence.studies import STUDIES
-from benchmarks.convergence.training import train
 from benchmarks.convergence.workloads import MODELS, WORKLOADS
 from heteps.config import machine
 from heteps.errors import suggestion
-
-# A trial takes one core, and gives the same result however many there are.
-ENVIRONMENT = dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTEROP_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
-ENVIRONMENT |= {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
-TRIALS_OF_A_PROCESS = 40  # TensorFlow does not give back all the memory of a model
 
 
 def main(
@@ -42,19 +34,11 @@ def main(
                 sys.exit(f"There is no {kind} '{name}'. {suggestion(name, known)}")
     if "recommender" in models:
         ratings(folders)  # they cannot be downloaded, so their absence is told before hours of training
-    os.environ.update(ENVIRONMENT)
-    count, spawn = processes or max(1, int(machine.cores())), multiprocessing.get_context("spawn")
-    executor = ProcessPoolExecutor(count, spawn, max_tasks_per_child=TRIALS_OF_A_PROCESS)
-    results = Results(out, range(first_seed, first_seed + seeds), partial(train, folders=folders), executor)
-    met = True
-    try:
-        for name in studies:
-            print(report := STUDIES[name](results, [each for each in WORKLOADS if each.model in models]), flush=True)
-            met &= all(target.met for target in report.targets)
-    finally:
-        for process in multiprocessing.active_children():
-            process.terminate()
-        executor.shutdown(cancel_futures=True)
+    in_processes = partial(train_all, folders=folders, processes=processes or max(1, int(machine.cores())))
+    results, met = Results(out, range(first_seed, first_seed + seeds), in_processes), True
+    for name in studies:
+        print(report := STUDIES[name](results, [each for each in WORKLOADS if each.model in models]), flush=True)
+        met &= all(target.met for target in report.targets)
     if not met:
         sys.exit("A target was missed.")
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, as_completed
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -19,6 +18,8 @@ from benchmarks.convergence.workloads import MODELS, Workload
 from heteps import optimizers
 from heteps.optimizers.staleness import Clock
 
+TrainAll = Callable[[list[Trial]], Iterable[tuple[Trial, Outcome]]]
+
 
 class Results:
     """The outcomes of trials, each with every seed.
@@ -27,27 +28,26 @@ class Results:
     for each version of it, so a changed rule starts those afresh.
     """
 
-    def __init__(self, folder: Path, seeds: range, train: Callable[[Trial], Outcome], executor: Executor) -> None:
-        self._folder, self._seeds, self._train, self._executor = folder, seeds, train, executor
+    def __init__(self, folder: Path, seeds: range, train_all: TrainAll) -> None:
+        self._folder, self._seeds, self._train_all = folder, seeds, train_all
 
     def with_one_seed(self) -> "Results":
-        return Results(self._folder, self._seeds[:1], self._train, self._executor)
+        return Results(self._folder, self._seeds[:1], self._train_all)
 
     def each_seed(self) -> list["Results"]:
-        return [Results(self._folder, range(seed, seed + 1), self._train, self._executor) for seed in self._seeds]
+        return [Results(self._folder, range(seed, seed + 1), self._train_all) for seed in self._seeds]
 
     def complete(self, trials: Iterable[Trial]) -> None:
         """Train those that have no outcome yet."""
         distinct = list(trials)
         seeded = {self._path(each): each for seed in self._seeds for t in distinct if (each := replace(t, seed=seed))}
-        running = {self._executor.submit(self._train, each): each for path, each in seeded.items() if not path.exists()}
-        for number, future in enumerate(as_completed(running), 1):
-            trial, outcome = running[future], future.result()
+        missing = [trial for path, trial in seeded.items() if not path.exists()]
+        for number, (trial, outcome) in enumerate(self._train_all(missing), 1):
             path = self._path(trial)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.with_suffix(".part").write_text(json.dumps(outcome._asdict()))
             path.with_suffix(".part").replace(path)
-            print(f"{number}/{len(running)}  {trial.name}  {outcome.loss(trial):.4f}", file=sys.stderr)
+            print(f"{number}/{len(missing)}  {trial.name}  {outcome.loss(trial):.4f}", file=sys.stderr)
 
     def outcomes(self, trial: Trial) -> list[Outcome]:
         """One for each seed."""

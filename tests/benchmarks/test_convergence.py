@@ -1,7 +1,6 @@
 """The parts of the convergence and accuracy benchmarks that need no data."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -49,11 +48,10 @@ def made_up(tmp_path):
             seconds = MODELS["mlp"].steps * STEP_SECONDS / FLEETS[trial.fleet].limit
             return Outcome([Reading(trial.examples, 1 - math.log2(part))], seconds)
 
-        return Results(tmp_path, range(seeds), outcome, executor)
+        return Results(tmp_path, range(seeds), lambda trials: [(trial, outcome(trial)) for trial in trials])
 
     results.trained = trained
-    with ThreadPoolExecutor(1) as executor:
-        yield results
+    return results
 
 
 def test_the_main_table_has_each_fleets_limit_times_what_it_learns(made_up):
