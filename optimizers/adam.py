@@ -13,8 +13,8 @@ class Adam(Optimizer):
     """Gradient descent along a running mean of the gradient, divided by the root of a running mean of its square.
 
     m += (1 - keep) * (g - m);  v += (1 - keep_2) * (k * g^2 - v).
-    The direction is rate * m / (sqrt(v) + epsilon), debiased as on one machine; `amsgrad` takes the
-    largest v so far. The factor k on g^2 gives every batch size the variance of a reference batch.
+    The direction is rate * m / (sqrt(v) + epsilon), with v debiased exactly, and m as on one machine. `amsgrad` takes
+    the largest v so far. The factor k on g^2 gives every batch size the variance of a reference batch.
     """
 
     name = "adam"
