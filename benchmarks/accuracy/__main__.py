@@ -18,13 +18,17 @@ from benchmarks.accuracy.runs import CLUSTER, ROOT, Plan, Run
 from benchmarks.report import Report, Target
 from heteps.config.settings import COMPRESSION, COMPRESSIONS
 
-SIDES = {
+MAIN_SIDES = {
     "plain": "Plain Keras",
     "none": "Real processes",
     "replayed": "Simulated, in their order",
     "simulated": "Simulated",
-    **{name: f"Real, with `{name}`" for name in COMPRESSIONS if name != "none"},  # on the example alone
 }
+EXAMPLE_SIDES = {
+    "permuted": "Plain Keras, permuted",
+    **{name: f"Real, with `{name}`" for name in COMPRESSIONS if name != "none"},
+}
+SIDES = MAIN_SIDES | EXAMPLE_SIDES
 MOST_POINTS_LOST = 0.5
 _SECONDS = 3 * 3600
 
@@ -39,8 +43,7 @@ def main(
         if not any(title.startswith(start) for title in known):
             sys.exit(f"No case starts with '{start}'. They are: {'; '.join(known)}.")
     chosen = [title for title in known if title.startswith(tuple(cases or [""]))]
-    rounded = [name for name in COMPRESSIONS if name != "none"]
-    titles = {side: [title for title in chosen if side not in rounded or title in EXAMPLES] for side in SIDES}
+    titles = {side: [title for title in chosen if side in MAIN_SIDES or title in EXAMPLES] for side in SIDES}
     plan = Plan(titles, seeds, str(data.resolve()) if data else None)
     with TemporaryDirectory() as folder:
         _train(plan, Path(folder))
@@ -57,7 +60,11 @@ def _train(plan: Plan, folder: Path) -> None:
         _python("-m", "heteps", "run", "--cluster", CLUSTER, "--report", report, script, side, plan_file, rounding=side)
         _python(ROOT / "examples/check_report.py", report)
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda side: _python(script, side, plan_file), ["plain", "replayed", "simulated"]))
+        list(
+            threads.map(
+                lambda side: _python(script, side, plan_file), (side for side in SIDES if side not in COMPRESSIONS)
+            )
+        )
 
 
 def _python(*arguments: object, rounding: str = "none") -> None:

@@ -1,7 +1,11 @@
 """A script that trains each case with each seed, on one side of the comparison: `train.py SIDE PLAN_FILE`.
 
-It writes the accuracy and the pushes of each run beside the plan. A side is `plain`, for Keras alone; a compression,
-for a job of real processes; `simulated`; or `replayed`, where the simulator follows the order of the side `none`.
+It writes the accuracy and the pushes of each run beside the plan. The sides are:
+
+- `plain`, for Keras alone. Its `fit` shuffles arrays into one order, whatever the seed;
+- `permuted`, the same with the examples first permuted by the seed;
+- a compression, for a job of real processes;
+- `simulated`, and `replayed`, where the simulator follows the order of the pushes of the side `none`.
 """
 
 import json
@@ -9,6 +13,8 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import heteps
 from benchmarks.accuracy import cases, order
@@ -30,7 +36,9 @@ def main(side: str, plan: Plan, folder: Path) -> None:
                 if side in ("simulated", "replayed"):
                     _simulate(model, case, run)
                 else:
-                    model.fit(*case.parts[0], batch_size=case.batch, epochs=case.epochs, verbose=0)
+                    x, y = case.parts[0]
+                    rows = np.random.RandomState(run.seed).permutation(len(x)) if side == "permuted" else slice(None)
+                    model.fit(x[rows], y[rows], batch_size=case.batch, epochs=case.epochs, verbose=0)
             run.pushes_of(strategy.rank if strategy else 0).write_text(json.dumps(pushes))
             if strategy is None or strategy.is_chief:
                 run.accuracy_file.write_text(str(case.accuracy(model)))
