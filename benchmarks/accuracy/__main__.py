@@ -59,12 +59,9 @@ def _train(plan: Plan, folder: Path) -> None:
     for side in (side for side in COMPRESSIONS if plan.titles[side]):
         _python("-m", "heteps", "run", "--cluster", CLUSTER, "--report", report, script, side, plan_file, rounding=side)
         _python(ROOT / "examples/check_report.py", report)
+    in_one_process = [side for side in SIDES if side not in COMPRESSIONS]
     with ThreadPoolExecutor() as threads:
-        list(
-            threads.map(
-                lambda side: _python(script, side, plan_file), (side for side in SIDES if side not in COMPRESSIONS)
-            )
-        )
+        list(threads.map(lambda side: _python(script, side, plan_file), in_one_process))
 
 
 def _python(*arguments: object, rounding: str = "none") -> None:
