@@ -147,7 +147,8 @@ def _speed_ups(title: str, results: Results, workloads: Workloads, fleets: list[
 
     def cell(workload: Workload, fleet: str) -> str:
         found, *seeds = (each.speed_up(workload, Trial(workload, fleet)) for each in (results, *results.each_seed()))
-        return _shown(found, fleet) + (f" ({min(seeds):.1f} to {max(seeds):.1f})" if seeds[1:] else "")
+        extremes = " to ".join(_shown(extreme(seeds), fleet, decimals=1) for extreme in (min, max))
+        return _shown(found, fleet) + (f" ({extremes})" if seeds[1:] and any(seeds) else "")
 
     heading = [["", *(FLEETS[fleet].title for fleet in fleets)], ["Limit", *(f"{FLEETS[f].limit:g}" for f in fleets)]]
     return Report(title, heading + [[each.title, *(cell(each, fleet) for fleet in fleets)] for each in workloads], [])
@@ -172,5 +173,6 @@ def _tuned_for_sync(results: Results, cases: list[tuple[Workload, str]]) -> dict
     return {case: replace(alone(*case, power), fleet=case[1], method="sync", batch=1) for case, power in powers.items()}
 
 
-def _shown(speed_up: float, fleet: str) -> str:
-    return f"{speed_up:.2f}" if speed_up else f"under {FLEETS[fleet].limit * LENGTHS[0]:.2g}"
+def _shown(speed_up: float, fleet: str, decimals: int = 2) -> str:
+    """A speed-up as text. One of 0 stands for a loss that is worse than any on one machine's curve."""
+    return f"{speed_up:.{decimals}f}" if speed_up else f"under {FLEETS[fleet].limit * LENGTHS[0]:.2g}"

@@ -61,6 +61,12 @@ def test_the_main_table_has_each_fleets_limit_times_what_it_learns(made_up):
     assert [target.met for target in report.targets] == [True, True, False, False]
 
 
+def test_a_seed_that_falls_off_the_curve_is_not_shown_as_a_speed_up_of_zero(made_up):
+    learns = {"one": (1, 1), "equal32": (1 / 2, 1 / 16), "equal64": (1 / 16, 1 / 16)}
+    report = studies.large_fleets(made_up(lambda trial: learns[trial.fleet][trial.seed], seeds=2), [MLP])
+    assert report.rows[2][1:] == ["5.66 (under 4 to 16.0)", "under 8"]
+
+
 def test_sync_mode_is_given_its_best_rate(made_up):
     def learns(trial):
         rounds = trial.batch > 1 or trial.method == "sync"
