@@ -11,7 +11,7 @@ gpu-bench: build/gpu/installed
 # The real numba-cuda and NVIDIA's compiler, over a stand-in for the driver. It needs a C compiler, and no GPU.
 CAPABILITIES ?= 75 90
 gpu-compile: build/gpu/installed
-	for each in $(CAPABILITIES); do CAPABILITY=$$each $(GPU_BIN)/pytest checks/gpu || exit; done
+	for each in $(CAPABILITIES); do CAPABILITY=$$each $(GPU_BIN)/python -m pytest checks/gpu || exit; done
 
 # The cuda extra is 0.8 GB and needs no TensorFlow, so it has an environment of its own.
 build/gpu/installed: pyproject.toml
