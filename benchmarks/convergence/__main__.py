@@ -16,13 +16,15 @@ from benchmarks.convergence.workloads import MODELS, WORKLOADS
 from heteps.config import machine
 from heteps.errors import suggestion
 
+TARGET_SEEDS = 3  # the targets are for a mean of so many. A single seed may miss them by chance
+
 
 def main(
     studies: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(STUDIES)}. By default all.")] = None,
     model: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(MODELS)}. By default all.")] = None,
     data: Annotated[Path | None, typer.Option(help="A folder with the Fashion-MNIST files.")] = None,
     ratings_folder: Annotated[Path | None, typer.Option("--ratings", help="The folder of MovieLens 100K.")] = None,
-    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    seeds: Annotated[int, typer.Option(min=1)] = TARGET_SEEDS,
     first_seed: Annotated[int, typer.Option(min=0, help="Search with other seeds than those that are reported.")] = 0,
     processes: Annotated[int | None, typer.Option(min=1, help="By default one a core.")] = None,
     out: Annotated[Path, typer.Option(help="For each finished trial.")] = Path("build/convergence"),
@@ -39,7 +41,9 @@ def main(
     for name in studies:
         print(report := STUDIES[name](results, [each for each in WORKLOADS if each.model in models]), flush=True)
         met &= all(target.met for target in report.targets)
-    if not met:
+    if seeds < TARGET_SEEDS:
+        print(f"The targets are for a mean of {TARGET_SEEDS} seeds, so this run neither passes nor fails them.")
+    elif not met:
         sys.exit("A target was missed.")
 
 

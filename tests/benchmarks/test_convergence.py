@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import order
+from benchmarks.convergence import __main__ as program
 from benchmarks.convergence import data, studies
 from benchmarks.convergence.ablations import ABLATIONS, ablated
 from benchmarks.convergence.fleets import FLEETS, NO_NETWORK, STEP_SECONDS
@@ -65,6 +66,17 @@ def test_a_seed_that_falls_off_the_curve_is_not_shown_as_a_speed_up_of_zero(made
     learns = {"one": (1, 1), "equal32": (1 / 2, 1 / 16), "equal64": (1 / 16, 1 / 16)}
     report = studies.large_fleets(made_up(lambda trial: learns[trial.fleet][trial.seed], seeds=2), [MLP])
     assert report.rows[2][1:] == ["5.66 (under 4 to 16.0)", "under 8"]
+
+
+def test_a_missed_target_fails_the_program_only_with_enough_seeds(tmp_path, monkeypatch, capsys):
+    def diverge_on_fleets(trials, **_):
+        return [(t, Outcome([] if t.stale else [Reading(t.examples, 1 / t.length)])) for t in trials]
+
+    monkeypatch.setattr(program, "train_all", diverge_on_fleets)
+    program.main(["speed-up"], ["transformer"], seeds=1, out=tmp_path)
+    assert "neither passes nor fails" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="A target was missed"):
+        program.main(["speed-up"], ["transformer"], out=tmp_path)
 
 
 def test_sync_mode_is_given_its_best_rate(made_up):
