@@ -1,4 +1,7 @@
-"""The program of the convergence benchmark: `python -m benchmarks.convergence [STUDY...]`. A missed target fails it."""
+"""The program of the convergence benchmark: `python -m benchmarks.convergence [STUDY...]`.
+
+A missed target fails it, if the run has as many seeds as the targets are for.
+"""
 
 import sys
 from functools import partial
