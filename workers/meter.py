@@ -15,21 +15,20 @@ class PhaseMeter:
         self._seconds = [0.0] * len(PHASES)
         self._trained = self._seconds.copy()  # as they stood at the last push
         self._examples = self._pushes = 0
+        self._first_examples = 0  # of the first push, whose step is not timed
         self._staleness = 0.0
 
     def enter(self, phase: int) -> int:
         """Switch to a phase. Returns the one that it was in."""
         before = self._phase
         if phase != before:
-            now = self._now()
-            self._seconds[before] += now - self._since
-            self._phase, self._since = phase, now
+            self._start(phase)
         return before
 
     def pushed(self, examples: int, staleness: float) -> None:
-        self.enter(COMPUTE)
+        self._start(COMPUTE)  # also from that phase itself, so that the sums hold the whole step
         if not self._pushes:
-            self._seconds = [0.0] * len(PHASES)
+            self._seconds, self._first_examples = [0.0] * len(PHASES), examples
         if examples:  # as a shard counts them
             self._examples += examples
             self._pushes += 1
@@ -44,5 +43,11 @@ class PhaseMeter:
             return {"at": now}
         seconds[phase] += now - since
         sums = {"at": now, "examples": self._examples, "pushes": self._pushes, "staleness": self._staleness}
+        sums["first examples"] = self._first_examples
         trained = {f"trained {name}": value for name, value in zip(PHASES, self._trained, strict=True)}
         return sums | dict(zip(PHASES, seconds, strict=True)) | trained
+
+    def _start(self, phase: int) -> None:
+        now = self._now()
+        self._seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
