@@ -21,6 +21,7 @@ from heteps.config.job import JobConfig
 from heteps.errors import HetepsError, JobEnded
 from heteps.launch import environment
 from heteps.launch.device_assignment import DeviceAssignment
+from heteps.launch.display import Display
 from heteps.launch.process_table import LISTENING
 from heteps.monitoring import report_file
 from heteps.monitoring.exporter import Exporter
@@ -202,12 +203,20 @@ def _until_exit(server: Server, signals: Sequence[int], report: Path | None, lin
         finally:
             if report and (status := server.status()):
                 report_file.write(report, status)
+        _conclude(server)
         deadline = time.monotonic() + linger
         while server.coordinates and not signals and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
     finally:
         server.stop()
     return 0 if ended else 128 + signals[0]
+
+
+def _conclude(server: Server) -> None:
+    """Print the closing lines of a finished job, if this server coordinates it and no launcher prints them."""
+    status = server.status(history=False) if server.coordinates and not settings.text(settings.SUPERVISED) else None
+    if status and status.state == "finished" and status.bottleneck:
+        Display(settings.DEFAULT_TIMEOUT).conclude(status, None)
 
 
 def _until_ended(server: Server, signals: Sequence[int]) -> bool:

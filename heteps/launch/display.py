@@ -71,7 +71,7 @@ class Display:
                 self.remark(f"the last checkpoint could not be written, so an earlier one stays. {error}")
             self.remark(abort.detail or abort.reason)
         elif any(worker.pid for worker in status.workers):
-            self.say("\n".join([*text.worker_lines(status), *text.bottleneck_lines(status)]))
+            self.say("\n".join([*text.worker_lines(status), *text.finding_lines(status)]))
             if count := status.inexact_examples:
                 self.remark(f"after the faults above, up to {count:,} example(s) were not trained exactly once.")
         else:

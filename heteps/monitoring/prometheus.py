@@ -56,6 +56,7 @@ def _of_job(job: Status) -> list[_Figure]:
         _Figure("job_state", "1 for the state that the job is in.", {job.state: 1}, "state"),
         _Figure("job_seconds", "Since the job started.", job.seconds),
         _Figure("bottleneck", "1 for what holds the job back.", bottleneck, "kind"),
+        _Figure("speedup", "Its examples a second, over those of its fastest worker alone.", job.speedup),
         _Figure("epoch", "The current epoch, from 1.", epoch.epoch if epoch else None),
         _Figure("epoch_examples", "Applied in the current epoch.", epoch.examples if epoch else None),
         _Figure("epoch_log", "The logs of the last finished epoch.", numbers, "name"),

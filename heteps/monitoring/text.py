@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from heteps.config.printable import printable
 from heteps.config.units import show_bandwidth, show_bytes
+from heteps.monitoring.verdict import verdict
 from heteps.protocol.status import PHASES, STEP_PHASES, EpochStatus, PlanPreview, ServerPlacement, ServerStatus, Status
 
 Row = Mapping[str, object]  # cells, by the heading of their column
@@ -57,8 +58,10 @@ def status_lines(status: Status, width: int | None = None) -> list[str]:
     """The whole status. What matters most comes first, since `--watch` shows one screen."""
     detail = status.error or (status.waiting_for and f"waiting for {status.waiting_for}")
     lines = [f"{status.name}: {status.state}" + (f", {detail}" if detail else ""), *map(epoch_line, status.epochs[-1:])]
+    if status.state != "starting":
+        lines += _wrapped(f"Mode: {status.mode}" + (f". {status.mode_reason}" if status.mode_reason else ""), width)
     for part in (
-        bottleneck_lines(status, width),
+        finding_lines(status, width),
         _server_lines(status, width),
         table([{"table": t.name, "rows": f"{t.rows:,}", "holds": show_bytes(t.bytes)} for t in status.tables]),
         worker_lines(status, width),
@@ -69,10 +72,10 @@ def status_lines(status: Status, width: int | None = None) -> list[str]:
     return lines
 
 
-def bottleneck_lines(status: Status, width: int | None = None) -> list[str]:
-    if not status.bottleneck:
-        return []
-    return textwrap.wrap(status.bottleneck.text, width, break_on_hyphens=False) if width else [status.bottleneck.text]
+def finding_lines(status: Status, width: int | None = None) -> list[str]:
+    """The bottleneck, and then the speed-up."""
+    texts = [text for found in (status.bottleneck, verdict(status)) if found for text in found.text.split("\n")]
+    return [line for text in texts for line in _wrapped(text, width)]
 
 
 def worker_lines(status: Status, width: int | None = None) -> list[str]:
@@ -149,6 +152,10 @@ def reason_text(server: ServerPlacement) -> str:
 def traffic_text(bytes_a_second: float) -> str:
     """Traffic in bits a second, the unit of a server's `bandwidth`."""
     return show_bandwidth(float(f"{8 * bytes_a_second:.3g}"))
+
+
+def _wrapped(text: str, width: int | None) -> list[str]:
+    return textwrap.wrap(text, width, break_on_hyphens=False) if width else [text]
 
 
 def _shown(value: float | None, show: Callable[[float], str]) -> str | None:

@@ -17,6 +17,9 @@ LARGEST = 1e100  # so that no sum or product of a report's figures overflows
 Amount = Annotated[float, Meta(ge=0, le=LARGEST)]
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
+_EVEN = 0.995  # a speed-up above this is shown as 1.0 or more
+_USUAL_ALONE = 0.8  # a speed-up above this is no fault in a job with one worker, which cannot reach 1
+
 _OMITTED_IF_NONE = ("history", "table_share")
 _OMITTED_IF_UNPLANNED = ("weight_bytes", "buffer_bytes", "memory", "gpu_memory", "bandwidth", "reason")
 
@@ -151,6 +154,7 @@ class Bottleneck(Struct, kw_only=True):
 
     kind: str = ""
     text: str
+    remedy: str | None = None  # if the job is slower than its fastest worker alone: the first thing to try
 
 
 class Checkpoints(Struct):
@@ -176,6 +180,7 @@ class Status(Struct, kw_only=True):
     plan: Count = 0  # its version
     reference_batch: Count | None = None
     mode: str = "async"
+    mode_reason: str | None = None  # the sentence in which auto mode says why it chose that
     coordinator: str | None = None
     copies: Count = 1
     servers: list[ServerStatus]
@@ -187,12 +192,34 @@ class Status(Struct, kw_only=True):
     lost_updates: Count = 0  # only in reports of earlier releases, which restored one shard and kept the others
     checkpoints: Checkpoints | None = None
     events: list[JobEvent] = []
+    speedup: Amount | None = None  # its examples a second, over those of its fastest worker alone
     bottleneck: Bottleneck | None = None
     history: History | None = None  # only on request, since it is large
 
     @property
     def ended(self) -> bool:
         return self.state in ("finished", "failed")
+
+    @property
+    def lone(self) -> bool:
+        """Whether the job has only one worker."""
+        return len(self._present) == 1
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether several workers compute on the processor of one machine."""
+        hosts = [worker.host for worker in self._present if worker.host and not worker.devices]
+        return len(set(hosts)) < len(hosts)
+
+    @property
+    def slower_than_alone(self) -> bool:
+        """Whether the speed-up is low enough for a warning."""
+        return self.speedup is not None and self.speedup <= (_USUAL_ALONE if self.lone else _EVEN)
+
+    @property
+    def _present(self) -> list[WorkerStatus]:
+        """The workers that the figures cover: those that are here now or, once the job has ended, all."""
+        return [worker for worker in self.workers if self.ended or worker.state not in ("lost", "left")]
 
 
 class PlanPreview(Struct, kw_only=True):

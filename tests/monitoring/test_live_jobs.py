@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from heteps import Client, HetepsError
 from heteps.config.address import Address
 from heteps.monitoring.exporter import MOST_READERS, Exporter
+from heteps.monitoring.verdict import speedup_text
 from tests.support.commands import DEADLINE, TRAIN, Command, Commands, until
 from tests.support.threaded_jobs import job
 
@@ -66,6 +67,10 @@ def test_the_metrics_and_the_watch_follow_a_job_to_its_end(commands: Commands, c
     last = json.loads(watch.out.splitlines()[-1])
     assert (last["state"], last["workers"][0]["examples"]) == ("finished", 300)
 
+    assert server.wait() == 0
+    speedup = json.loads((commands.folder / "run.json").read_text())["speedup"]
+    assert f"{speedup_text(speedup)} times as fast as its only worker" in server.out.splitlines()[-1]
+
     report = commands.heteps("report", "run.json")
     assert (report.wait(), report.out) == (0, "Wrote run.html\n")
     assert "worker-0" in (commands.folder / "run.html").read_text()
@@ -94,6 +99,14 @@ def test_a_terminal_shows_the_sentence_first_and_redraws(commands: Commands, com
     text = re.sub(r"\x1b\[[0-9;?]*\w", "", shown.decode(errors="replace"))
     assert text.index("is the bottleneck") < text.index("server-0")
     assert re.search(r"^worker .* batch .* rate .* staleness .* input .* compute .* exchange", text, re.MULTILINE)
+
+
+def test_a_run_closes_with_its_speedup_once(commands: Commands, compiled: None) -> None:
+    run = commands.heteps("run", "--workers", "2", "--report", "run.json", TRAIN, "3", "import time; time.sleep(0.01)")
+    assert run.wait() == 0
+    speedup = json.loads((commands.folder / "run.json").read_text())["speedup"]
+    assert f"{speedup_text(speedup)} times as fast as its fastest worker alone" in run.out.splitlines()[-2]
+    assert run.output.count("times as fast") == run.output.count("share a machine's cores") == 1
 
 
 def test_a_wrong_metrics_address_is_refused_by_name() -> None:

@@ -188,6 +188,11 @@ def test_a_narrow_terminal_keeps_the_figures_that_matter(status):
     assert {"device", "batch", "rate", "staleness", "input", "compute", "exchange"} <= set(heads)
 
 
+def test_the_speedup_is_a_gauge_once_it_is_known(status):
+    assert samples(status)["heteps_speedup",] == status["speedup"]
+    assert ("heteps_speedup",) not in samples(status | {"speedup": None})
+
+
 def test_a_process_without_the_job_says_only_that():
     assert samples(None) == {("heteps_reporting",): 0}
 

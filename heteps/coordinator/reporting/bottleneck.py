@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from heteps.config.units import show_bandwidth
 from heteps.errors import listed
@@ -10,9 +11,24 @@ from heteps.protocol.status import STEP_PHASES, Bottleneck, ServerStatus, Status
 _STRAGGLING = 0.2  # of their time: how much longer the others wait than the one that they wait for
 _WORTH_MENTIONING = 0.25
 _MOST = 0.5
-_FULL = 0.7  # of a declared bandwidth
+_FULL = 0.7  # of a declared bandwidth, or of a server's time
 _NAMES_SHOWN = 3
 _FEED = "prefetch or cache the data, or read it in parallel"
+_LOCAL = 'use mode="local"'
+_LONGER = "make epochs longer"
+
+
+class _Finding(NamedTuple):
+    """A bottleneck, and its remedies with the best first."""
+
+    kind: str
+    what: str
+    remedies: Sequence[str]
+
+    @property
+    def text(self) -> str:
+        *others, last = self.remedies
+        return f"{self.what}: {', '.join([*others, f'or {last}']) if others else last}."
 
 
 def diagnose(status: Status, silent: Sequence[str]) -> Bottleneck | None:
@@ -20,14 +36,20 @@ def diagnose(status: Status, silent: Sequence[str]) -> Bottleneck | None:
     workers = status.workers
     if silent and any(worker.pushes for worker in workers):
         what = f"{_names(silent)} {'has' if len(silent) == 1 else 'have'} stopped answering"
-        return Bottleneck(kind="silence", text=f"{what}: check the process, its machine and its network.")
+        remedy = f"check {_names(silent)}" if status.slower_than_alone else None
+        return Bottleneck(
+            kind="silence", text=f"{what}: check the process, its machine and its network.", remedy=remedy
+        )
     slow = [worker for worker in workers if worker.slowdown and worker.state != "lost"]
     # A slow worker that is given no steps waits for the others, which says nothing about them.
     measured = [w for w in workers if w.time and not (w.slowdown and sum(map(w.share, STEP_PHASES)) < _MOST)]
     if not measured:
         return None
-    found = _bottleneck(status.mode, status.servers, measured)
-    return Bottleneck(kind=found.kind, text=f"{found.text} {_slow(slow)}") if slow else found
+    found, remedy = _bottleneck(status, measured), None
+    if status.slower_than_alone:
+        # Input, compute and work between epochs take one machine as long, so they never make a job the slower.
+        remedy = (_against_overhead(status, measured) if found.kind in ("input", "other") else found.remedies)[0]
+    return Bottleneck(kind=found.kind, text=f"{found.text} {_slow(slow)}" if slow else found.text, remedy=remedy)
 
 
 def _slow(workers: list[WorkerStatus]) -> str:
@@ -41,108 +63,144 @@ def _slow(workers: list[WorkerStatus]) -> str:
     )
 
 
-def _bottleneck(mode: str, servers: Sequence[ServerStatus], measured: list[WorkerStatus]) -> Bottleneck:
+def _bottleneck(status: Status, measured: list[WorkerStatus]) -> _Finding:
     shares = {phase: _mean(measured, phase) for phase in STEP_PHASES}
-    # Whatever one worker does between epochs, the others wait for.
     busiest = max(measured, key=lambda worker: worker.share("other"))
-    shares["other"] = busiest.share("other")
-    shares["waiting"] = _mean(measured, "waiting") + _mean(measured, "other") - shares["other"]
+    shares["other"], shares["waiting"] = busiest.share("other"), fmean(_idle(measured))
     largest = max(shares, key=shares.__getitem__)
     if largest == "other":
-        return Bottleneck(
-            kind="other",
-            text=f"Work outside training is the bottleneck ({shares['other']:.0%} of the time of {busiest.name}): "
-            "validate or save less often, or make epochs longer.",
-        )
-    if mode != "async" and (straggler := _straggler(mode, measured)):
+        what = f"Work outside training is the bottleneck ({shares['other']:.0%} of the time of {busiest.name})"
+        return _Finding("other", what, ["validate or save less often", _LONGER])
+    if straggler := _straggler(status, measured):
         return straggler
     if largest == "waiting":
-        return _waiting(mode, shares["waiting"])
+        return _waiting(status.mode, shares["waiting"])
     if largest == "compute":
         for phase in ("input", "exchange"):
             if some := [worker for worker in measured if worker.share(phase) > _MOST]:
-                return _input(some, measured) if phase == "input" else _exchange(servers, some, measured)
-        return _compute(measured, shares)
+                return _input(some, measured) if phase == "input" else _exchange(status, some, measured)
+        return _compute(status, measured, shares)
     most = [worker for worker in measured if _largest(worker) == largest] or measured
-    return _input(most, measured) if largest == "input" else _exchange(servers, most, measured)
+    return _input(most, measured) if largest == "input" else _exchange(status, most, measured)
 
 
-def _straggler(mode: str, workers: list[WorkerStatus]) -> Bottleneck | None:
+def _straggler(status: Status, workers: list[WorkerStatus]) -> _Finding | None:
     least = min(worker.share("waiting") for worker in workers)
     waiting = [worker for worker in workers if worker.share("waiting") >= least + _STRAGGLING]
-    if not waiting:
+    if status.mode not in ("sync", "bounded") or not waiting:
         return None
     slow = sorted((worker for worker in workers if worker not in waiting), key=lambda w: w.share("waiting"))
-    cause, remedy = {
-        "input": ("input", _FEED),
-        "compute": ("compute", "give slow workers smaller batches"),
-        "exchange": ("exchange", "get slow workers a faster link"),
-    }[_largest(slow[0])]
-    loosen = 'use mode="async"' if mode == "sync" else "raise max_staleness"
-    return Bottleneck(
-        kind="straggler",
-        text=f"Slow {cause} on {_names(worker.name for worker in slow)} is the bottleneck (the rest wait "
-        f"{_mean(waiting, 'waiting'):.0%} of their time): {remedy}, or {loosen}.",
+    cause = _largest(slow[0])
+    remedies = {
+        "input": [_FEED],
+        "compute": ["give slow workers smaller batches"],
+        "exchange": [*_local(status, slow), "get slow workers a faster link"],
+    }[cause]
+    return _Finding(
+        "straggler",
+        f"Slow {cause} on {_names(worker.name for worker in slow)} is the bottleneck (the rest wait "
+        f"{_mean(waiting, 'waiting'):.0%} of their time)",
+        [*remedies, 'use mode="async"' if status.mode == "sync" else "raise max_staleness"],
     )
 
 
-def _waiting(mode: str, share: float) -> Bottleneck:
-    reason, remedy = {
-        "sync": ("at every step", 'use a larger batch_size, or mode="async"'),
-        "bounded": ("at every step", 'raise max_staleness, or use mode="async"'),
-    }.get(mode, ("at epochs' ends and for the coordinator", "make epochs longer, or batches larger"))
-    return Bottleneck(
-        kind="waiting", text=f"Waiting {reason} is the bottleneck ({share:.0%} of the workers' time): {remedy}."
-    )
+def _waiting(mode: str, share: float) -> _Finding:
+    reason, remedies = {
+        "sync": ("at every step", ["use a larger batch_size", 'mode="async"']),
+        "bounded": ("at every step", ["raise max_staleness", 'use mode="async"']),
+        "local": ("at epochs' ends", [_LONGER, "use a faster network"]),
+    }.get(mode, ("at epochs' ends and for the coordinator", [_LONGER, "batches larger"]))
+    return _Finding("waiting", f"Waiting {reason} is the bottleneck ({share:.0%} of the workers' time)", remedies)
 
 
-def _input(some: list[WorkerStatus], workers: list[WorkerStatus]) -> Bottleneck:
-    return Bottleneck(kind="input", text=f"Input is the bottleneck ({_part(some, workers, 'input')}): {_FEED}.")
+def _input(some: list[WorkerStatus], workers: list[WorkerStatus]) -> _Finding:
+    return _Finding("input", f"Input is the bottleneck ({_part(some, workers, 'input')})", [_FEED])
 
 
-def _compute(workers: list[WorkerStatus], shares: dict[str, float]) -> Bottleneck:
+def _compute(status: Status, workers: list[WorkerStatus], shares: dict[str, float]) -> _Finding:
+    """Advises more workers only where nothing that is measured speaks against them."""
     second = max(("input", "exchange", "waiting"), key=shares.__getitem__)
     detail = f", against {shares[second]:.0%} for {second}" if shares[second] >= _WORTH_MENTIONING else ""
     unsplit = any(worker.time and worker.time["input"] is None for worker in workers)
-    return Bottleneck(
-        kind="compute",
-        text=f"Compute{', with loading data,' if unsplit else ''} is the bottleneck "
-        f"({_part(workers, workers, 'compute')}{detail}): add workers, or use faster ones.",
-    )
+    overhead = shares["exchange"] + shares["waiting"]
+    if status.slower_than_alone or overhead >= _WORTH_MENTIONING * (1 - shares["other"]):
+        remedies = _against_overhead(status, workers)
+    elif full := [each.name for each in status.servers if max(each.load or 0, _filled(each, workers)) >= _FULL]:
+        remedies = [f"add servers first, since there is little room on {_names(full)}"]
+    elif status.shares_cores:
+        remedies = ["use more machines", "faster ones"]
+    elif all(worker.devices for worker in workers):
+        remedies = ["add workers", "use faster ones"]
+    else:
+        remedies = ["add workers on other machines", "use faster ones"]
+    what = f"Compute{', with loading data,' if unsplit else ''} is the bottleneck"
+    return _Finding("compute", f"{what} ({_part(workers, workers, 'compute')}{detail})", remedies)
 
 
-def _exchange(servers: Sequence[ServerStatus], some: list[WorkerStatus], workers: list[WorkerStatus]) -> Bottleneck:
+def _against_overhead(status: Status, workers: list[WorkerStatus]) -> Sequence[str]:
+    """The remedies for exchange or for waiting, whichever costs more. One machine would have neither."""
+    exchange, idle = [worker.share("exchange") for worker in workers], _idle(workers)
+    training = 1 - max(worker.share("other") for worker in workers)
+    lacking = 1 - (status.speedup or 0.0) if status.slower_than_alone else 0.0
+    if max(map(sum, zip(exchange, idle, strict=True))) < _MOST * lacking * training:  # those do not explain it
+        return ["keep the fastest worker in the job from start to end"]
+    if sum(exchange) >= sum(idle):
+        most = [worker for worker in workers if worker.share("exchange") >= _MOST * max(exchange)]
+        return _exchange(status, most, workers).remedies
+    return (_straggler(status, workers) or _waiting(status.mode, fmean(idle))).remedies
+
+
+def _exchange(status: Status, some: list[WorkerStatus], workers: list[WorkerStatus]) -> _Finding:
     """Blames a server if most requests in flight are being handled there, and otherwise the network."""
-    part, serving = _part(some, workers, "exchange"), [server for server in servers if server.traffic]
-    exchanging = sum(worker.share("exchange") for worker in workers)
-    if busy := [server for server in serving if (server.queue or 0) > _MOST * exchanging]:
-        return Bottleneck(
-            kind="server",
-            text=f"Applying pushes on {_names(server.name for server in busy)} is the bottleneck (load "
-            f"{max(server.load or 0 for server in busy):.0%}; exchange takes {part}): "
-            "add servers or cores, or use larger batches.",
+    part, serving = _part(some, workers, "exchange"), [server for server in status.servers if server.traffic]
+    exchanging, is_local = sum(worker.share("exchange") for worker in workers), status.mode == "local"
+    if is_local:  # most requests travel while the workers compute, so a queue says nothing
+        busy = [server for server in serving if (server.load or 0) >= _FULL]
+    else:
+        busy = [server for server in serving if (server.queue or 0) > _MOST * exchanging]
+    fewer = _LONGER if is_local else "use larger batches"  # for fewer exchanges that a worker waits for
+    if busy:
+        what = (
+            f"Applying pushes on {_names(server.name for server in busy)} is the bottleneck (load "
+            f"{max(server.load or 0 for server in busy):.0%}; exchange takes {part})"
         )
-    for server in sorted(serving, key=_filled, reverse=True)[:1]:
-        if server.bandwidth and _filled(server) >= _FULL:
-            return Bottleneck(
-                kind="link",
-                text=f"The network of {server.name} is the bottleneck ({_filled(server):.0%} of its "
-                f"{show_bandwidth(server.bandwidth)}; exchange takes {part}): "
-                "add servers, or use larger batches or HETEPS_COMPRESSION.",
-            )
-    kinds = {kind for worker in some for kind in worker.links.values()}
-    what, remedy = "The network", "use a faster one, larger batches or HETEPS_COMPRESSION"
+        return _Finding("server", what, ["add servers or cores", fewer])
+    kinds, detail = _link_kinds(some), f"exchange takes {part}"
     if kinds == {"shm"}:
-        what, remedy = "Handing over gradients", "use larger batches, or leave the servers more free cores"
+        what = f"Handing over {'weights' if is_local else 'gradients'} is the bottleneck ({detail})"
+        return _Finding("link", what, [fewer, "leave the servers more free cores"])
+    network, faster, smaller = "The network", "use a faster network", "use larger batches or HETEPS_COMPRESSION"
+    fullest = max(serving, key=lambda server: _filled(server, workers), default=None)
+    if fullest and fullest.bandwidth and (filled := _filled(fullest, workers)) >= _FULL:
+        network, faster = f"The network of {fullest.name}", "add servers"
+        detail = f"{filled:.0%} of its {show_bandwidth(fullest.bandwidth)}; {detail}"
     elif "grpc" in kinds:
-        remedy = "let workers reach the servers' direct socket in place of gRPC, or use larger batches"
-    return Bottleneck(kind="link", text=f"{what} is the bottleneck (exchange takes {part}): {remedy}.")
+        faster, smaller = "let workers reach the servers' direct socket in place of gRPC", fewer
+    remedies = [_LONGER, faster] if is_local else [*_local(status, some), faster, smaller]
+    return _Finding("link", f"{network} is the bottleneck ({detail})", remedies)
 
 
-def _filled(server: ServerStatus) -> float:
-    """The fraction of its declared bandwidth that a server uses, in the busier direction."""
+def _local(status: Status, workers: list[WorkerStatus]) -> list[str]:
+    """Local mode as a remedy for these workers' links, if the job can use it and they cross a network."""
+    return [] if status.tables or _link_kinds(workers) == {"shm"} else [_LOCAL]
+
+
+def _link_kinds(workers: list[WorkerStatus]) -> set[str]:
+    return {kind for worker in workers for kind in worker.links.values()}
+
+
+def _filled(server: ServerStatus, workers: list[WorkerStatus]) -> float:
+    """The fraction of its declared bandwidth that a server uses, in the busier direction. Shared memory uses none."""
     traffic = server.traffic
-    return 8 * max(traffic.received, traffic.sent) / server.bandwidth if traffic and server.bandwidth else 0.0
+    if not (traffic and server.bandwidth) or all(worker.links.get(server.name) == "shm" for worker in workers):
+        return 0.0
+    return 8 * max(traffic.received, traffic.sent) / server.bandwidth
+
+
+def _idle(workers: list[WorkerStatus]) -> list[float]:
+    """Each worker's share of waiting, less that for work between epochs: whatever one does there, all wait for."""
+    serial = max(worker.share("other") for worker in workers)
+    return [worker.share("waiting") + worker.share("other") - serial for worker in workers]
 
 
 def _part(some: list[WorkerStatus], workers: list[WorkerStatus], phase: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 Reading = Mapping[str, float]  # sums that only grow in one process, and its clock, `at`
 
 WINDOW_SECONDS = 10.0
+GRAIN_SECONDS = 1.0
 _LONGEST_WINDOW = 60.0
 _LEAST_PUSHES = 3  # the window of a worker with slow steps stretches to hold them
-_GRAIN_SECONDS = 1.0
 
 
 class Gauge:
@@ -27,7 +27,7 @@ class Gauge:
             readings.clear()
         if readings and reading["at"] <= readings[-1]["at"]:
             return False
-        if len(readings) > 1 and readings[-1]["at"] - readings[-2]["at"] < _GRAIN_SECONDS:
+        if len(readings) > 1 and readings[-1]["at"] - readings[-2]["at"] < GRAIN_SECONDS:
             readings.pop()
         readings.append(reading)
         while len(readings) > 1 and _enough(readings[1], reading):

@@ -7,6 +7,7 @@ from operator import countOf
 from typing import NamedTuple
 
 from heteps.coordinator.membership.members import Member
+from heteps.coordinator.reporting.speedup import Account, SpeedupLedger
 from heteps.protocol import status
 
 Sums = tuple[float, ...]  # examples, pushes, their staleness, examples whose loss is known, and their loss
@@ -29,10 +30,14 @@ class HistoryRecord(NamedTuple):
     heard: dict[str, tuple[str | None, float, Sums]]  # each worker's process, when it was heard, and its counts
     named: dict[str, tuple[str, str]]  # each listed member's role and last process
     states: dict[str, tuple[tuple[float, str], ...]]
+    accounts: Mapping[str, Account] = {}  # the journal of an earlier release has none
 
 
 class HistoryRecorder:
-    """A job's time series: what each worker has done in each interval, and when each member changed its state."""
+    """A job's time series: what each worker has done in each interval, and when each member changed its state.
+
+    Its `ledger` has the sums for the speed-up, which are recorded with it.
+    """
 
     def __init__(self) -> None:
         self.restore(HistoryRecord(_FIRST_WIDTH, 0, {}, {}, {}), [])
@@ -40,6 +45,7 @@ class HistoryRecorder:
 
     def hear(self, worker: Member, reading: Mapping[str, float], now: float) -> None:
         """What a worker has done since it was last heard is spread evenly over that time."""
+        self.ledger.hear(worker.name, worker.info.instance_id, reading, now)
         counts = tuple(reading.get(key, 0) for key in _COUNTED)
         instance_id, since, before = self._heard.get(worker.name, (None, now, ()))
         if instance_id != worker.info.instance_id:
@@ -75,11 +81,12 @@ class HistoryRecorder:
         if not self._changed or now - self._recorded < max(self._width, _LEAST_SECONDS_BETWEEN_RECORDS):
             return None
         self._recorded, self._changed = now, False
-        return HistoryRecord(self._width, len(self.intervals), self._heard, self._named, self._states)
+        accounts = self.ledger.accounts
+        return HistoryRecord(self._width, len(self.intervals), self._heard, self._named, self._states, accounts)
 
     def restore(self, record: HistoryRecord, intervals: list[Interval]) -> None:
-        self._width, count, self._heard, self._named, self._states = record
-        self.intervals = intervals[:count]
+        self._width, count, self._heard, self._named, self._states, accounts = record
+        self.intervals, self.ledger = intervals[:count], SpeedupLedger(accounts)
 
     def note_state(self, member: Member, now: float) -> None:
         """Record a member's state if it has changed, or if another process has taken the member's name."""

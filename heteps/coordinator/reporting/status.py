@@ -54,6 +54,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
         inexact_examples=job.unleased_in_doubt + sum(e.record.result.inexact for e in job.epochs if e.record.result),
         checkpoints=None if folder is None else job.checkpoints,
         events=list(job.events),
+        speedup=job.history.ledger.recent() if job.ended is None else job.history.ledger.whole(),
     )
     status.bottleneck = diagnose(status, silent=[member.name for member in live if member.name not in heard])
     if history:

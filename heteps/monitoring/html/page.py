@@ -5,6 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from heteps.config.units import show_bytes
 from heteps.monitoring.html import axes, charts
 from heteps.monitoring.text import devices_text, rate_text, reason_text, traffic_text
+from heteps.monitoring.verdict import speedup_text, verdict
 from heteps.protocol.status import PHASES, Status
 
 MOST_ROWS = 200
@@ -24,6 +25,7 @@ def draw(report: Status) -> bytes:
     epochs = report.epochs[-MOST_ROWS:]
     page = environment.get_template("page.html").render(
         report=report,
+        verdict=verdict(report),
         figures=_figures(report),
         throughput=charts.throughput(report),
         loss=charts.loss(report),
@@ -45,6 +47,8 @@ def _figures(report: Status) -> dict[str, str]:
     }
     if seconds := sum(epoch.seconds for epoch in report.epochs):
         figures["Rate in epochs"] = rate_text(sum(epoch.examples for epoch in report.epochs) / max(seconds, 1e-3))
+    if report.speedup is not None:
+        figures["Speed-up"] = speedup_text(report.speedup)
     for name in ("loss", "val_loss"):
         if last := next((epoch for epoch in reversed(report.epochs) if name in epoch.logs), None):
             figures[f"Last {name}"] = "not finite" if (value := last.log(name)) is None else f"{value:.4g}"
