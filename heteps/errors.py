@@ -69,6 +69,7 @@ class Unsupported(HetepsError):
 
     def __init__(self, setting: str, remedy: str) -> None:
         super().__init__(f"heteps does not support {setting}. {remedy}")
+        self.setting = setting
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

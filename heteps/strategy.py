@@ -17,14 +17,16 @@ def _client(address: str | None) -> Client:
 class Strategy(TensorFlowStrategy):
     """A `tf.distribute.Strategy` that trains on the job at HETEPS_ADDRESS, on its engine's, or alone.
 
-    Build and compile a Keras model under `scope()`, and call its `fit` as usual. In mode "async" no worker waits
-    for another within an epoch. In mode "bounded" they wait so that no push is staler than `max_staleness`
-    reference batches. In mode "sync" they share each batch, and the result is that of one machine.
+    Build and compile a Keras model under `scope()`, and call its `fit` as usual. In mode "async" workers push
+    each gradient to the servers' optimizer, and none waits for another within an epoch. In mode "local" each steps
+    with the script's own optimizer, and does not wait for the network either. Mode "auto" measures, and chooses
+    between these two. In mode "bounded" workers wait so that no push is staler than `max_staleness` reference
+    batches. In mode "sync" they share each batch, and the result is that of one machine.
 
     `correction` is what the servers do about staleness: "full", or for comparison "divide" (the step, by the
     staleness) or "none".
     """
 
-    def __init__(self, mode: str = "async", *, max_staleness: float | None = None, correction: str = "full") -> None:
+    def __init__(self, mode: str = "auto", *, max_staleness: float | None = None, correction: str = "full") -> None:
         checked = checked_mode(mode, max_staleness, correction)
         super().__init__(lambda: _client(settings.text(settings.ADDRESS)), checked)

@@ -7,6 +7,7 @@ from pkgutil import iter_modules
 from typing import Any
 
 from heteps.errors import HetepsError, suggestion
+from heteps.optimizers.outer import Average, Outer
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.optimizers.rule import Optimizer, Rule, RuleSpec
 
@@ -17,7 +18,7 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
     for found in vars(import_module(f"{__name__}.{module.name}")).values()
     if isinstance(found, type) and issubclass(found, Optimizer) and hasattr(found, "name")
 }
-_RULES: dict[str, type[Rule]] = {**OPTIMIZERS, AddDelta.name: AddDelta, Frozen.name: Frozen}
+_RULES: dict[str, type[Rule]] = {**OPTIMIZERS, **{rule.name: rule for rule in (AddDelta, Frozen, Outer, Average)}}
 
 
 def named(name: str, settings: Mapping[str, Any]) -> Optimizer:

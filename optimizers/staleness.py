@@ -41,6 +41,10 @@ def known_correction(name: object, mode: str = "async") -> str:
         raise HetepsError(f"There is no correction '{name}'. {suggestion(str(name), CORRECTIONS)}")
     if mode == "sync" and name != "full":
         raise HetepsError(f'correction="{name}" is for stale pushes, and mode="sync" has none. Leave it out.')
+    if mode == "local" and name == "divide":
+        raise HetepsError(
+            'correction="divide" is for stale gradients, and mode="local" pushes none. Use "full" or "none".'
+        )
     return name
 
 
@@ -70,6 +74,8 @@ class Step(NamedTuple):
     grown: float = 0.0  # as in `Clock`
     ahead: bool = True  # False if the reply must be the true weights
     adaptive: bool = True  # whether the optimizer's step shrinks when gradients grow. `Optimizer.prepare` sets it
+    share: float = 1.0  # in local mode: the worker's part of the examples a second,
+    workers: float = 1.0  # and the effective number of workers
 
     @property
     def span(self) -> float:
@@ -150,6 +156,12 @@ class Clock:
             return Step(rate, discount * size, staleness, self.lag, time, grown=self.grown)
         rate_scale = 1 / max(1.0, staleness) if self.correction == "divide" else 1.0
         return Step(rate, size, staleness, 0.0, time, rate_scale)
+
+    def advance_local(self, examples: int, pulled_at: int, share: float, workers: float) -> Step:
+        """Count a change of local mode, which holds the steps of so many examples."""
+        staleness, time = max(self._staleness(pulled_at), 0.0), self.iterations + self.examples / self.reference
+        self.examples += examples
+        return Step(0.0, examples / self.reference, staleness, 0.0, time, share=share, workers=workers)
 
     def _staleness(self, pulled_at: int) -> float:
         return (self.examples - pulled_at) / self.reference

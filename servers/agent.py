@@ -133,7 +133,7 @@ class ServerAgent:
                 case commands.OpenPlan():
                     self.shards.open(command)
                 case commands.PausePushes():
-                    result.paused = self.shards.pause(command.allowed)
+                    result.paused = self.shards.pause(command)
                 case commands.ResumePushes():
                     self.shards.resume(command.snapshot)
                 case commands.WriteCheckpoint():

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from heteps.coordinator import leasing
+from heteps.coordinator import leasing, mode_choice
 from heteps.coordinator.coordinator import Coordinator
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.errors import HetepsError
-from heteps.protocol.messages import commands, files, leases, members, raft, shards, training
+from heteps.protocol.messages import commands, files, leases, local, members, raft, shards, training
 from heteps.protocol.messages.base import Context, Failure, Message, Request, Respond
 from heteps.servers.checkpoints.relay import FileRelay
 from heteps.servers.checkpoints.writer import CheckpointWriter
@@ -25,15 +25,21 @@ T = TypeVar("T")
 
 
 class Handler(NamedTuple):
-    """One row of the table. `call` responds once, at once or later, or raises a refusal."""
+    """One row of the table. `call` responds once, at once or later, or raises a refusal.
+
+    One that concerns only the shard in the request's context may run beside those of other shards.
+    """
 
     kind: type[Message[Any]]
     component: Component
     call: Callable[[Node, Request[Any], Respond[Any]], object]
+    of_one_shard: bool = False
 
 
 def _shard(kind: type[Message[T]], method: Callable[[Shard, Request[Any]], T]) -> Handler:
-    return Handler(kind, "agent", lambda node, request, respond: node.agent.shards.serve(method, request, respond))
+    return Handler(
+        kind, "agent", lambda node, request, respond: node.agent.shards.serve(method, request, respond), True
+    )
 
 
 def _shard_set(kind: type[Message[T]], method: Callable[[ShardSet, Request[Any]], T]) -> Handler:
@@ -68,6 +74,8 @@ def _job(kind: type[Message[T]], method: Callable[[Job, Member, Any], T | None])
 
 _TABLE = (
     _shard(shards.Push, Shard.push),
+    _shard(local.PushChange, Shard.push_change),
+    _shard(local.GetSequence, Shard.sequence),
     _shard(shards.Pull, Shard.pull),
     _shard(shards.Assign, Shard.assign),
     _shard(shards.LookUpRows, Shard.look_up_rows),
@@ -75,6 +83,7 @@ _TABLE = (
     _shard(shards.ScanRows, Shard.scan_rows),
     _backup(shards.Replicate, ShardSet.replicate),
     _shard_set(shards.Fetch, ShardSet.fetch),
+    _shard_set(local.Probe, ShardSet.probe),
     _checkpoints(shards.FetchCheckpoint, CheckpointWriter.fetch),
     _checkpoints(files.FetchRetained, CheckpointWriter.fetch_retained),
     _relay(files.PutFile, FileRelay.put),
@@ -101,6 +110,7 @@ _TABLE = (
     _coordinator(training.GetChunks, Coordinator.on_get_chunks),
     _job(training.Arrive, Job.arrive),
     _job(training.FinishTask, Job.finish_task),
+    _job(local.ChooseMode, mode_choice.choose),
     _job(leases.RequestLease, leasing.lease),
     _job(leases.Draw, Job.draw),
     _coordinator(commands.PollCommand, Coordinator.on_poll_command),
@@ -118,7 +128,7 @@ def handle(node: Node, request: Request[Any], respond: Respond[Any]) -> None:
 
 
 def admit(node: Node, request: Request[Any], respond: Respond[Any]) -> None:
-    """Answer the header of a large push, under the agent's lock, once its buffers may follow."""
+    """Answer the header of a large push, under its shard's lock, once its buffers may follow."""
     try:
         node.agent.shards.admit(request, respond)
     except HetepsError as error:

@@ -6,10 +6,10 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -24,6 +24,7 @@ from heteps.protocol.messages.base import Answer, Failure, Request, Respond
 from heteps.protocol.messages.members import Fail, MemberInfo
 from heteps.protocol.status import Status
 from heteps.servers import dispatch
+from heteps.servers.locks import ShardLocks
 from heteps.servers.node import Component, Node
 from heteps.servers.stores.cuda import open_device
 from heteps.transport.admin_client import client_for
@@ -68,7 +69,12 @@ class Server:
         options = options or ServerOptions()
         who = options.name or "This server"
         device = open_device(options.device or "cpu", who)
-        self._locks = {component: threading.Lock() for component in get_args(Component)}
+        self._shard_locks = ShardLocks()
+        self._locks: dict[Component, AbstractContextManager[object]] = {
+            "election": threading.Lock(),
+            "agent": self._shard_locks,
+            "checkpoints": threading.Lock(),
+        }
         self._runners: list[Runner] = []
         self._stopped = False
         self._error: HetepsError | None = None
@@ -163,10 +169,10 @@ class Server:
             return Failure.of(Moved("The server is starting."))
         answers: queue.SimpleQueue[Answer[object]] = queue.SimpleQueue()
         node, kind = self._node, type(request.message)
-        component = dispatch.HANDLERS[kind].component
+        _, component, _, of_one_shard = dispatch.HANDLERS[kind]
         node.agent.meter.begin(request)
         try:
-            with self._locks[component]:
+            with self._shard_locks.of(request.context.shard) if of_one_shard else self._locks[component]:
                 handle(node, request, answers.put)
         except Exception as error:
             _log.exception(

@@ -12,7 +12,8 @@ from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Event
 from heteps.protocol.memory import TRANSFER_BYTES
 from heteps.protocol.messages.base import ACK, Ack, Context, Failure, Request, Respond
-from heteps.protocol.messages.commands import EpochReport, Fence, Marks, OpenPlan, PausedShard, SettleEpoch
+from heteps.protocol.messages.commands import EpochReport, Fence, Marks, OpenPlan, PausedShard, PausePushes, SettleEpoch
+from heteps.protocol.messages.local import Probe, PushChange
 from heteps.protocol.messages.members import Statistics
 from heteps.protocol.messages.shards import Assign, AssignRows, Fetch, Push, Replicate, RowCursor, Scanned
 from heteps.servers.meter import LoadMeter
@@ -29,6 +30,7 @@ class ShardSet:
 
     New shards are staged beside the old ones, and take their place when a plan opens that has them. A request
     that may not be served yet is held, and not refused, so that its sender need not upload it again.
+    `serve` and `admit` need only the lock of the request's shard, and every other method those of all.
     """
 
     def __init__(self, client: CoordinatorClient) -> None:
@@ -47,6 +49,7 @@ class ShardSet:
         self._marks: dict[int, Marks] = {}  # of each primary
         self._backups: dict[int, Backup] = {}
         self._allowed: Marks | None = None  # while pushes are paused, the marks up to which they still pass
+        self._cut = 0  # and in local mode, the cut that is being made
         self._snapshot: tuple[int | None, dict[int, list[Store]]] = None, {}
         self._fence(Fence())
         self.release()
@@ -68,12 +71,14 @@ class ShardSet:
             raise Moved("The shard's copy does not answer.")
         if log and log.stuck_since is not None:
             return False
+        if isinstance(push, PushChange):
+            return not (log and log.full) and (allowed is None or push.cut < self._cut)
         if not isinstance(push, Push):
             return True
         key, mark = _mark(push, sender)
         return not (log and log.full) and (allowed is None or (key in allowed and mark <= allowed[key]))
 
-    def admit(self, request: Request[Push], respond: Respond[Ack]) -> None:
+    def admit(self, request: Request[Push | PushChange], respond: Respond[Ack]) -> None:
         """Answer the header of a large push once its buffers may be sent."""
         if self.passes(request):
             respond(ACK)
@@ -158,6 +163,11 @@ class ShardSet:
         store.window(what.array, what.byte - store.start, into.size).read(into)
         return Scanned()
 
+    def probe(self, request: Request[Probe]) -> Ack:
+        for reply in request.into:
+            reply[:] = 0
+        return ACK
+
     def stage(self, generation: int, shards: Mapping[int, Shard]) -> None:
         self._staged = generation, shards
 
@@ -171,7 +181,7 @@ class ShardSet:
         self._generation, self._shards = plan.generation, {index: shards[index] for index in (*rooms, *plan.backups)}
         for index, shard in self._shards.items():
             shard.tables.open(math.inf if (room := rooms.get(index)) is None else room)
-        self._snapshot, self._allowed = (None, {}), {} if plan.paused else None
+        self._snapshot, self._allowed, self._cut = (None, {}), {} if plan.paused else None, 0
         self._fence(plan.fence)
         if plan.plan != self._plan:
             self._close_logs()
@@ -199,8 +209,8 @@ class ShardSet:
         confirm(ACK)
         return reports
 
-    def pause(self, allowed: Marks) -> list[PausedShard]:
-        self._allowed = allowed
+    def pause(self, command: PausePushes) -> list[PausedShard]:
+        self._allowed, self._cut = command.allowed, command.cut
         self.release()
         uploads: defaultdict[int, Marks] = defaultdict(dict)
         arrived = (request for request, _ in self._held.values() if request.sizes()[0] > ADMITTED_BYTES)

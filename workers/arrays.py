@@ -10,7 +10,7 @@ from heteps.errors import HetepsError
 from heteps.optimizers.rule import Optimizer
 from heteps.protocol.layout import Variable
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange
+from heteps.workers.exchange import Stager
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -36,7 +36,7 @@ class NamedArrays:
             target[...] = value
         self._initial = []
 
-    def stage(self, exchange: Exchange, gradients: Mapping[str, ArrayLike], advice: str) -> None:
+    def stage(self, exchange: Stager, gradients: Mapping[str, ArrayLike], advice: str) -> None:
         """Stage a gradient for each variable. `advice` starts the error for a dict with other names."""
         if not isinstance(gradients, Mapping) or gradients.keys() != self.names.keys():
             raise HetepsError(f"{advice} for each of {list(self.names)}.")

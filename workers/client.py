@@ -15,8 +15,14 @@ from heteps.protocol.messages.training import EpochSignature, ModelSignature, Pa
 from heteps.workers import streams
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.connection import Connection
-from heteps.workers.exchange import Update
+from heteps.workers.evaluator import Evaluator
+from heteps.workers.exchange import Stager, Update
 from heteps.workers.leases import Batch, Epoch, order
+from heteps.workers.local.choice import choose
+from heteps.workers.local.exchange import LocalExchange
+from heteps.workers.local.replica import FlatReplica
+from heteps.workers.local.trainer import LocalTrainer
+from heteps.workers.local.variables import for_mode
 from heteps.workers.modes import checked_mode
 from heteps.workers.trainer import Learner, Trainer
 
@@ -87,6 +93,7 @@ class NumpyClient(Ranked):
         self._connection, self._run, self._exchange = connection, connection.run, connection.worker.exchange
         self._arrays: NamedArrays | None = None
         self._learner = _ScriptLearner()
+        self._local: tuple[FlatReplica, LocalExchange] | None = None
         self._batch: Batch | None = None  # yielded and not yet pushed
         self._epoch: Epoch | None = None  # the one that `batches` is going through
 
@@ -98,6 +105,7 @@ class NumpyClient(Ranked):
         learning_rate: float | None = None,
         batch_size: int = 32,
         correction: str = "full",
+        mode: str = "async",
         **settings: Any,
     ) -> Weights:
         """Put float32 variables on the servers, in place of any declared before. Every worker calls this.
@@ -105,16 +113,27 @@ class NumpyClient(Ranked):
         `optimizer` is a name such as "sgd" or "adam", with the settings and defaults of Keras. `batch_size` is the
         reference batch: the one that the learning rate was chosen for. `correction` is what the servers do about
         staleness: "full", "divide" (the step, by the staleness) or "none". Returns the chief's values.
+
+        With `mode="local"` the optimizer runs on this worker: `push` returns at once, and the weights are exchanged
+        in the background.
         """
         rule = optimizers.named(optimizer, settings)
         rate = number("learning_rate", rule.default_rate if learning_rate is None else learning_rate)
-        reference, mode = whole("batch_size", batch_size), checked_mode("async", None, correction)
+        reference, checked = whole("batch_size", batch_size), checked_mode(mode, None, correction, ("async", "local"))
         arrays = NamedArrays("variables", variables, rule, sort=True)
-        buffers, worker = self._connection.allocate(arrays.variables), self._connection.worker
+        declared, worker = for_mode(arrays.variables, checked), self._connection.worker
+        buffers, is_local = (
+            self._connection.allocate(declared),
+            mode == "local" and not isinstance(self._connection, Evaluator),
+        )
         self._end_epoch()
+        self._local = None
         self._arrays, self._rate, self._epochs, self._trainer = None, rate, 0, Trainer(worker, self._learner)
         arrays.initialize(buffers)
-        signature = ModelSignature(arrays.variables, reference, mode, script={"names": sorted(variables)})
+        signature = ModelSignature(declared, reference, checked, script={"names": sorted(variables)})
+        if is_local:
+            signature.script["optimizer"] = repr(rule)
+            self._run(choose(worker, checked, buffers.layout.pushed_size))
         self._run(worker.declare(buffers, signature, Payload(described_rate=repr(rate))))
         if worker.earlier_rate:
             raise HetepsError(
@@ -122,15 +141,19 @@ class NumpyClient(Ranked):
                 f"the script now has {rate!r}. To go on at another rate, declare the old one and give `push` the new. "
                 "To start afresh, give --checkpoint-dir another folder."
             )
+        if is_local:
+            replica = FlatReplica(self._exchange, rule)
+            self._run((local := LocalExchange(worker, replica)).start())
+            self._local, self._trainer = (replica, local), LocalTrainer(worker, self._learner, local)
         self._arrays = arrays
         streams.diverge(worker, again=True)  # batches that the script draws at random must differ
         self.barrier()  # nobody pushes before all have the initial values
         return arrays.copy(buffers)
 
     def pull(self) -> Weights:
-        """The true weights, as they are now."""
+        """The true weights, as they are now. In local mode this worker's steps are pushed first."""
         arrays = self._declared()
-        self._run(self._exchange.pull())
+        self._run(self._local[1].pull() if self._local else self._exchange.pull())
         return arrays.copy(self._exchange.buffers)
 
     def push(
@@ -142,17 +165,22 @@ class NumpyClient(Ranked):
     ) -> Weights:
         """Apply a mean gradient of every variable, and return the weights to compute the next one on.
 
-        With several workers those lie a little ahead of the true weights: evaluate and save what `pull` gives.
+        With several workers those are not quite the true weights: evaluate and save what `pull` gives.
         Inside `batches` the push stands for the current batch. Elsewhere it stands for `examples`, by default
         one reference batch. `learning_rate` replaces the declared one for this push.
         """
         arrays = self._declared()
         rate = self._rate if learning_rate is None else number("learning_rate", learning_rate)
         self._learner.update = update = Update(rate, self._examples(examples))
-        arrays.stage(self._exchange, gradients, "Give push a dict with one gradient")
-        self._run(self._trainer.train(self._batch) if self._batch else self._exchange.apply(update))
-        self._batch = None
-        return arrays.copy(self._exchange.buffers)
+        stager: Stager = self._local[0] if self._local else self._exchange
+        arrays.stage(stager, gradients, "Give push a dict with one gradient")
+        batch, self._batch, exchange = self._batch, None, self._exchange
+        if not self._local:
+            self._run(self._trainer.train(batch) if batch else exchange.apply(update))
+        elif batch or not exchange.replaying:
+            self._local[0].step(rate, 1.0 if batch and batch.lone else update.examples / exchange.reference)
+            self._run(self._trainer.train(batch) if batch else self._local[1].after_step(update))
+        return arrays.copy(stager.buffers)
 
     def batches(self, examples: int, *, shuffle: bool = True) -> Iterator[NDArray[np.intp]]:
         """One epoch: the indices of the examples in each batch that falls to this worker. Push once for each.

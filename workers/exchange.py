@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, zip_longest
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -64,6 +64,14 @@ class PushTicket(NamedTuple):
     sent: InFlight[Pushed] | None  # None for one that is dropped
 
 
+class Stager(Protocol):
+    """The weights that a gradient is computed on, and the place where it goes: an exchange, or a replica."""
+
+    buffers: Buffers
+
+    def stage(self, index: int, gradient: Floats) -> None: ...
+
+
 class _Parts(NamedTuple):
     """The buffers of one kind of push to one shard, which change only with the plan."""
 
@@ -78,7 +86,8 @@ class Exchange:
     def __init__(self, session: Session) -> None:
         self.session, self._client = session, session.client
         self.routes = Routes(session)
-        self.compression: str | None = None  # the codec of gradients. With one, replies come as bf16
+        self.compression: str | None = None  # as the user has set it. With a codec for gradients, replies come as bf16
+        self.rounds = False  # whether changes of local mode are rounded, so that the shards need to know what is pulled
         self.exact = True  # whether the last reply held the true weights
         self.replaying = False  # the job has passed this part of the script, so pushes with no lease are dropped
         self.redrawn = False  # and so they are for a batch that another worker has drawn before
@@ -116,12 +125,12 @@ class Exchange:
         """Put one variable's gradient in the buffer. All are checked here before any part is sent."""
         self.session.meter.enter(EXCHANGE)
         if not self.buffers.stage(index, gradient):
-            raise self._not_finite_in(self.buffers.layout.variables[index].name)
+            raise self.not_finite_in(self.buffers.layout.variables[index].name)
 
     def check_rows(self, rows: PushedRows) -> None:
         for table, _, gradient in rows:
             if not all_finite(gradient.reshape(-1).view(np.uint32)):
-                raise self._not_finite_in(table.name)
+                raise self.not_finite_in(table.name)
 
     def skip_non_finite(self, error: NotFinite, optimizer: int = 0) -> None:
         """Go on after a gradient that was not finite, unless it keeps happening."""
@@ -130,14 +139,17 @@ class Exchange:
             raise NotFinite(f"{error} It has happened {MOST_NOT_FINITE} times in a row.")
         self._client.say(str(error))
 
+    def note_finite(self, update: Update) -> None:
+        if update.rate is not None:
+            self._not_finite.pop(update.optimizer, None)
+
     def push(self, update: Update, batch: Batch | None = None) -> Coroutine[PushTicket]:
         """Start to push the gradient buffer, for a leased batch or for none.
 
         Wait for the ticket before touching the buffers, pushing again, or asking for the next lease.
         """
         self._client.check()  # pushes pass the coordinator by, so only the heartbeat hears of the job's end
-        if update.rate is not None:
-            self._not_finite.pop(update.optimizer, None)
+        self.note_finite(update)
         if batch is None and (self.replaying or self.redrawn):
             return PushTicket(update, batch, 0, None)
         sequence = next(self.sequences)
@@ -184,12 +196,16 @@ class Exchange:
         yield from self.session.join()
         yield from self.routes.refresh()
 
-    def _not_finite_in(self, name: str) -> NotFinite:
+    def not_finite_in(self, name: str) -> NotFinite:
         self.session.statistics.not_finite += 1
         return NotFinite(
             f"The gradient of {name} on {self._client.who} holds NaN or infinity, "
             "so nothing of it was applied. Check the data, or lower the learning rate."
         )
+
+    @property
+    def _compresses(self) -> bool:
+        return self.compression not in (None, "none")
 
     def _follow_plan(self) -> bool:
         """Adapt to the current plan. Returns whether it has shards for this worker."""
@@ -224,7 +240,9 @@ class Exchange:
             if keys:
                 push.rows, buffers = keys.listed(shard), buffers + keys.buffers(shard, [row[2] for row in rows])
             codecs = {}
-            if self.compression:  # deltas, adjustments and rows stay exact, and so does a reply of the true weights
+            if (
+                self.compression and self._compresses
+            ):  # deltas, adjustments and rows stay exact, and so does a reply of the true weights
                 codecs = dict.fromkeys(trained, self.compression)
                 codecs |= {len(buffers) + number: "bf16" for number in trained if into and ahead}
             requests[shard] = Request(push, self.routes.context(shard), buffers, into, codecs)
@@ -236,7 +254,7 @@ class Exchange:
         if update.rate is not None:
             for shard, reply in replies.items():
                 self.clocks[shard][update.optimizer], staleness = reply.clock, max(staleness, reply.staleness)
-            self.exact = not (self.compression or any(reply.ahead for reply in replies.values()))
+            self.exact = not (self._compresses or any(reply.ahead for reply in replies.values()))
         if batch:
             batch.epoch.counted = min(reply.counted for reply in replies.values())
             batch.epoch.seen = 0 if update.rate is None else batch.epoch.counted
@@ -297,4 +315,4 @@ class Exchange:
             if assign:
                 yield Request(Assign(next(self.sequences), offsets), context, buffers)
             else:
-                yield Request(Pull(offsets), context, into=buffers)
+                yield Request(Pull(offsets, self.rounds), context, into=buffers)

@@ -63,6 +63,25 @@ class Epoch:
         """Whether some shards have applied this worker's last lease before."""
         return self._lease.uneven
 
+    @property
+    def batch_size(self) -> int:
+        return self._lease.batch
+
+    @property
+    def rest(self) -> Range | None:
+        """What is left of the lease."""
+        return (self._next, self.lease_end) if self._next < self.lease_end else None
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the coordinator has yet to hear that the epoch is to stop, or where the data ends."""
+        return self._told != (self.stop, self._end)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the worker has made all the steps that it last asked for."""
+        return self._steps <= 0
+
     def time_step(self, now: float) -> None:
         """Note that a step has ended, whether its push was applied or not."""
         if self._started is not None:
@@ -74,16 +93,22 @@ class Epoch:
 
         A file may take long, so the coordinator is told of the progress in it as often as of other leases.
         """
-        goes_on = self._next < self.lease_end and self._told == (self.stop, self._end)
-        if goes_on and (self._steps or not self.signature.unit):
+        goes_on = self._next < self.lease_end and not self.has_news
+        if goes_on and not (self.signature.unit and self.is_due):
             return None
+        request = self.next_request()
+        request.rest = self._next if goes_on else None
+        return request
+
+    def next_request(self) -> RequestLease:
+        """A request for another lease, with the times of the steps since the last."""
         seconds, self._seconds, first = self._seconds[-_MOST_TIMES:], [], self.step_seconds is None
         if seconds:
             self.step_seconds = max(sum(seconds) / len(seconds), 1e-6)
         self._sequence, self._told = self._sequence + 1, (self.stop, self._end)
         self._steps = math.ceil(LEASE_SECONDS / (self.step_seconds or LEASE_SECONDS))
         request = RequestLease(self.number, self._sequence, self._steps, *self._told, self.seen, self._lease.batch)
-        request.seconds, request.first, request.rest = seconds, first, self._next if goes_on else None
+        request.seconds, request.first = seconds, first
         return request
 
     def retract(self, request: RequestLease) -> None:
@@ -101,6 +126,10 @@ class Epoch:
     def forfeit(self, incarnation: int) -> None:
         """Drop the lease, which the coordinator has taken back from a worker that had to join again."""
         self.incarnation, self.seen, self._next = incarnation, 0, self.lease_end
+
+    def give_up(self) -> None:
+        """Leave the rest of the lease to others, after the batch in hand."""
+        self.lease_end = self._next
 
     def batch(self, now: float) -> Batch:
         lease, start = self._lease, self._next

@@ -14,7 +14,7 @@ class PhaseMeter:
         self._phase, self._since = OTHER, now()
         self._seconds = [0.0] * len(PHASES)
         self._trained = self._seconds.copy()  # as they stood at the last push
-        self._examples = self._pushes = 0
+        self._examples = self._pushes = self._stale_at = 0
         self._first_examples = 0  # of the first push, whose step is not timed
         self._staleness = 0.0
 
@@ -34,6 +34,16 @@ class PhaseMeter:
             self._pushes += 1
             self._staleness += staleness
             self._trained = self._seconds.copy()
+
+    def note_staleness(self, staleness: float) -> None:
+        """Take that of a change in local mode, which holds for each step since the last."""
+        self._staleness += staleness * (self._pushes - self._stale_at)
+        self._stale_at = self._pushes
+
+    @property
+    def worked(self) -> float:
+        """The seconds of input and compute, up to the last change of phase."""
+        return self._seconds[INPUT] + self._seconds[COMPUTE]
 
     def reading(self) -> dict[str, float]:
         """Sums that only grow, and the time `at` which they held. Any thread may ask."""

@@ -1,19 +1,22 @@
 """The mode and the correction that a user asks for, checked."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from heteps.errors import HetepsError, suggestion
+from heteps.errors import HetepsError, Unsupported, suggestion
 from heteps.optimizers.staleness import known_correction
 from heteps.protocol.messages.training import Mode
 
-_MODES = ("async", "bounded", "sync")
+_MODES = ("auto", "async", "local", "bounded", "sync")
 _DEFAULT_STALENESS = 4
 
 
-def checked_mode(name: Any, max_staleness: float | None, correction: str) -> Mode:
+def checked_mode(name: Any, max_staleness: float | None, correction: str, among: Sequence[str] = _MODES) -> Mode:
     if name not in _MODES:
-        raise HetepsError(f"There is no mode '{name}'. {suggestion(str(name), _MODES)}")
+        raise HetepsError(f"There is no mode '{name}'. {suggestion(str(name), among)}")
+    if name not in among:
+        raise Unsupported(f'mode="{name}" here', f"Choose from: {', '.join(among)}.")
     correction = known_correction(correction, name)
     if name != "bounded":
         if max_staleness is not None:

@@ -41,7 +41,7 @@ class Routes:
     """A worker's routing table. It has no shards while the worker replays a model that a later one has replaced."""
 
     def __init__(self, session: Session) -> None:
-        self.plan = 0
+        self.plan = self.origin = 0
         self.shards: list[ShardAddress] = []
         self.shard_of = np.zeros(0, np.uint16)  # each bucket of rows
         self._session, self._client = session, session.client
@@ -60,8 +60,9 @@ class Routes:
         """Ask the coordinator for the plan. Returns the job's progress."""
         table = yield from self._session.ask(GetRoutes())
         self.replaced, self.retained = table.model > self.model >= 0, table.retained
-        if table.plan != self.plan:
-            self.plan, self.shards = table.plan, table.shards if table.model == self.model else []
+        if table.plan > self.plan:  # in local mode several coroutines ask, and answers may overtake each other
+            self.plan, self.origin = table.plan, table.origin
+            self.shards = table.shards if table.model == self.model else []
             self._addresses = [self._client.dialable(shard.address) for shard in self.shards]
             if any(shard.buckets for shard in self.shards):
                 self.shard_of = np.zeros(BUCKETS, np.uint16)
@@ -108,7 +109,8 @@ class Routes:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 sent = yield from self.start({shard: sent.requests[shard] for shard in failures}, timeout)
         finally:
-            client.unreachable = None
+            if wait:
+                client.unreachable = None
             session.meter.enter(phase)
         if _MARGIN * (client.awake() - sent.started) < self._doubled:
             self._doubled *= 0.9
@@ -133,6 +135,7 @@ class Routes:
             client.unreachable, self._doubled = None, timeout
         elif timed_out:  # its backup may have taken over during the probe
             yield from self._confirm_plan(sent)
+        self._check_plan(sent)
         wait.go_on(f"{server} ({self._addresses[shard]}) to answer", None if link_failed else progress, LinkError)
         return timeout
 

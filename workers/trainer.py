@@ -49,7 +49,10 @@ class Learner(ABC):
 
     @abstractmethod
     def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
-        """Compute the batch's gradient at that iteration of the job, and stage it with `Exchange.stage`."""
+        """Compute the batch's gradient at that iteration of the job, and stage it with `Exchange.stage`.
+
+        In local mode the learner applies it to its replica instead.
+        """
 
     def undo_step(self) -> bool:
         """Forget a step whose gradient was not finite. Returns whether it can be computed again."""
@@ -111,11 +114,7 @@ class Trainer:
                 continue
             self._step_seconds = epoch.step_seconds
             if isinstance(lease, EpochResult):
-                epoch.result = EpochResult(*structs.astuple(lease))
-                self._exchange.superseded = isinstance(lease, Superseded)
-                self.iterations += math.ceil(lease.counted / self._exchange.reference)
-                if self._sum:
-                    self._sum.end_epoch(epoch)
+                self._finish(epoch, lease)
                 return None
             epoch.accept(lease)
             started = client.now()  # a pull is a part of the step, and over a slow link a large one
@@ -145,7 +144,7 @@ class Trainer:
         if loaded and loaded.inexact:
             batch = batch._replace(inexact=loaded.inexact)
         if not (loaded and loaded.examples):
-            yield from self._exchange.apply(Update(None, 0, deltas=False, counts=not of_file), batch)
+            yield from self._push(Update(None, 0, deltas=False, counts=not of_file), batch)
             return
         if self._sum and not self._sum.accepts(batch):
             yield from self._sum.flush(epoch, self._iteration(batch.progress))
@@ -157,7 +156,7 @@ class Trainer:
                 raise
             if self._sum:
                 self._sum.discard()
-            yield from self._exchange.apply(Update(None, 0, deltas=False, counts=False), batch)
+            yield from self._push(Update(None, 0, deltas=False, counts=False), batch)
             epoch.stop = True
         else:
             epoch.stop |= learner.end_step(batch, failed=False)
@@ -172,14 +171,22 @@ class Trainer:
                 if self._sum:
                     update = yield from learner.step(batch, self._sum.iteration(iteration))
                     return (yield from self._sum.add(batch, update))
-                update = yield from learner.step(batch, iteration)
-                ticket = yield from exchange.push(update, batch)
-                return (yield from exchange.wait(ticket))
+                return (yield from self._push((yield from learner.step(batch, iteration)), batch))
             except NotFinite as error:
                 if self._sum or not learner.undo_step():  # the batches before this one in a sum are spoilt too
                     raise
                 exchange.skip_non_finite(error)
                 yield from self._pull()
+
+    def _push(self, update: Update, batch: Batch) -> Coroutine[None]:
+        return self._exchange.apply(update, batch)
+
+    def _finish(self, epoch: Epoch, result: EpochResult) -> None:
+        epoch.result = EpochResult(*structs.astuple(result))
+        self._exchange.superseded = isinstance(result, Superseded)
+        self.iterations += math.ceil(result.counted / self._exchange.reference)
+        if self._sum:
+            self._sum.end_epoch(epoch)
 
     def _iteration(self, progress: int) -> int:
         return self.iterations + progress // self._exchange.reference

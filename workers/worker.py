@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import structs
 
@@ -14,6 +14,7 @@ from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages import training
 from heteps.protocol.messages.base import Logs, Message
 from heteps.protocol.messages.leases import Draw, EpochResult, Lease, RequestLease
+from heteps.protocol.messages.local import Choice, ChooseMode
 from heteps.protocol.messages.training import (
     BarrierSignature,
     Broadcast,
@@ -26,6 +27,8 @@ from heteps.protocol.messages.training import (
 )
 from heteps.tables.spec import Table
 from heteps.workers.buffers import Buffers
+from heteps.workers.local.links import Links
+from heteps.workers.local.prefetch import Prefetch
 from heteps.workers.replay import ReplayExchange
 from heteps.workers.rows import FirstRows, RowExchange
 from heteps.workers.session import Session
@@ -42,6 +45,13 @@ class _Task(NamedTuple):
     run: Callable[[Broadcast], Coroutine[Payload]]
 
 
+class Unpushed(Protocol):
+    """The exchange of local mode, which holds steps that the shards do not have yet."""
+
+    def flush(self) -> Coroutine[None]: ...
+    def close(self) -> None: ...
+
+
 class Worker:
     """A worker's session, its exchanges with the shards, and the collectives that it makes with the other workers.
 
@@ -55,6 +65,13 @@ class Worker:
         self._pushes = 0  # of the job, at the last of those
         self.resumed = False  # whether the last one came from a checkpoint
         self.earlier_rate: str | None = None  # the declared model's in that checkpoint, if the script has changed it
+        self.links = Links(session)
+        self.local: Unpushed | None = None  # of the declared model, in local mode
+        self._announced = ""
+
+    @cached_property
+    def prefetch(self) -> Prefetch[Any]:
+        return Prefetch(self.session)
 
     @property
     def is_chief(self) -> bool:
@@ -88,6 +105,10 @@ class Worker:
         `rows` gives the first weights of any of the chief's tables.
         """
         exchange, model = self.exchange, self.collectives
+        if self.local:
+            yield from self.flush()
+            self.local.close()
+        exchange.rounds &= signature.mode.name == "local"
         exchange.use(buffers, signature.reference)
 
         def upload(broadcast: Broadcast) -> Coroutine[Payload]:
@@ -157,12 +178,34 @@ class Worker:
             whole |= {chunk.sender for chunk in chunks if chunk.last}
         return [values.decode(bytes(content)) for sender, content in received.items() if sender in whole]
 
+    def flush(self) -> Coroutine[None]:
+        """Wait until the shards have every step that this worker has made in local mode."""
+        if self.local:
+            yield from self.local.flush()
+
+    def choose(self, message: ChooseMode) -> Coroutine[Choice]:
+        return self._ask(message)
+
+    def announce(self, reason: str) -> None:
+        """Have the chief say why the job has its mode, unless it has said the same before, figures apart."""
+        words = "".join(filter(str.isalpha, reason))
+        if reason and self.session.is_chief and words != self._announced:
+            self._announced = words
+            self.session.announce(reason)
+
     def lease(self, request: RequestLease) -> Coroutine[Lease | EpochResult]:
         return self.session.ask(request)
 
-    def draw(self, stream: int, sequence: int) -> Coroutine[int]:
-        """The number of this worker's next batch in a custom loop."""
-        batch, self.exchange.redrawn = yield from self._ask(Draw(stream, sequence))
+    def draw(self, stream: int, sequence: int, *, ahead: bool = False) -> Coroutine[int]:
+        """The number of this worker's next batch in a custom loop. With `ahead` it asks for the one after that too."""
+        request, drawn = Draw(stream, sequence), None
+        if ahead and (asked := self.prefetch.request):
+            with suppress(HetepsError):  # a repeated request gets the same answer, or the same error
+                answer = yield from self.prefetch.take()
+                drawn = answer if asked == request else None
+        batch, self.exchange.redrawn = drawn or (yield from self._ask(request))
+        if ahead:
+            self.prefetch.start(Draw(stream, sequence + 1))
         return batch
 
     def _next_chunk(self, encoded: bytes, received: Mapping[str, bytearray], size: int) -> Chunk:
@@ -178,6 +221,7 @@ class Worker:
         self, signature: Signature, payload: Payload, task: _Task | None = None
     ) -> Coroutine[tuple[Broadcast, Payload]]:
         """Returns what all workers learn, and the result of the chief's task."""
+        yield from self.flush()
         number, self.collectives = self.collectives, self.collectives + 1
         payload = structs.replace(payload, pushes=self.session.statistics.pushes)
         while True:

@@ -15,7 +15,7 @@ from heteps.tables.keys import Keys, summed
 from heteps.tables.spec import Table
 from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange, Update
+from heteps.workers.exchange import Stager, Update
 
 WIDTH = 32
 PENALTY = 0.1  # on the square of each taste that an example reads
@@ -39,7 +39,7 @@ class Recommender(SimulatedModel):
     def keys(self, indices: Indices) -> list[Keys]:
         return [self._train.x[indices, column] for _, _, column in TABLES]
 
-    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
+    def step(self, exchange: Stager, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
         found = zip(self.tables, self.keys(indices), self.gradients(rows, self._train.y[indices]), strict=True)
         pushed = [(table, *summed([(keys, gradient)])) for table, keys, gradient in found]
         return Update(self._rate(iteration), len(indices), rows=pushed)

@@ -77,11 +77,11 @@ def link() -> str | None:
 
 
 def compression() -> str | None:
-    """The compression of this worker's gradients, if any."""
-    value = (text(COMPRESSION) or "none").lower()
-    if value not in COMPRESSIONS:
+    """The compression that the user has set for this worker, which may be "none"."""
+    value = (text(COMPRESSION) or "").lower()
+    if value and value not in COMPRESSIONS:
         raise HetepsError(f"{COMPRESSION}={value} is not a compression. {suggestion(value, COMPRESSIONS)}")
-    return None if value == "none" else value
+    return value or None
 
 
 def timeout(given: float | None = None) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from heteps.config.deadlines import PARK_SECONDS
+from heteps.coordinator import mode_choice
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.failure_detector import FailureDetector
 from heteps.coordinator.membership.members import Member
@@ -16,6 +17,7 @@ from heteps.protocol.coordinator_client import FAREWELL_SECONDS
 from heteps.protocol.messages import commands, members, training
 from heteps.protocol.messages.base import ACK, Ack, Answer, Context, Failure, Request, Respond, Waiting
 from heteps.protocol.messages.leases import RequestLease
+from heteps.protocol.messages.local import ChooseMode
 from heteps.protocol.status import Status
 
 Handler = Callable[["Coordinator", Any, Context], object]  # gives the reply to a message, or None to park it
@@ -139,12 +141,15 @@ class Coordinator:
         position = self._members.position(member) if member.info.role == "worker" else members.Position()
         settings = job.config.deadlines.silence, job.config.copies, member.info.device or "cpu"
         place = job.identity, member.name, member.incarnation
-        return members.Joined(self.addresses(), *place, *settings, position, member is self._members.live_chief())
+        is_chief = member is self._members.live_chief()
+        return members.Joined(self.addresses(), *place, *settings, position, is_chief, member.valid_from)
 
     def on_heartbeat(self, message: members.Heartbeat, sender: Context) -> members.Heard:
         member, chief = self._while_running(sender), self._members.live_chief()
         in_office = chief and member is chief and chief.collective >= len(self.job.collectives) - 1
-        return members.Heard(self.addresses(), chief.incarnation if chief and in_office else None)
+        job = self.job
+        fleet = job.shares.fleet_of(member, job.now)._replace(cut=job.cut) if member and job.is_local else None
+        return members.Heard(self.addresses(), chief.incarnation if chief and in_office else None, fleet)
 
     def on_farewell(self, message: members.Leave | members.Resign | members.Fail, sender: Context) -> Ack:
         if (member := self._members.find(sender.instance_id)) is None:
@@ -169,7 +174,7 @@ class Coordinator:
             members.ShardAddress(route.primary.name, route.primary.address(self._members), route.extents, route.buckets)
             for route in plan.routes
         ]
-        return members.RoutingTable(plan.version, plan.model, shards, self._progress, self.job.retained)
+        return members.RoutingTable(plan.version, plan.model, shards, self._progress, self.job.retained, plan.origin)
 
     def on_poll_command(self, message: commands.PollCommand, sender: Context) -> commands.IssuedCommand | None:
         job, server = self.job, self._members.find(sender.instance_id)
@@ -263,7 +268,8 @@ class Coordinator:
         is_news = "at" in statistics.meter and job.gauges[member.name].take(member.info.instance_id, statistics.meter)
         if is_news and member.info.role == "worker":
             job.history.hear(member, statistics.meter, job.now)
-        self._activity += statistics.activity != before.activity
+        if statistics.activity != before.activity:
+            self._activity, member.active = self._activity + 1, job.now
         if statistics.not_finite > before.not_finite:
             job.note(f"A gradient of {statistics.culprit or member.name} held NaN or infinity, and was refused.")
         if statistics.plan == job.plan.version or (member.info.role == "worker" and member.incarnation > job.outdated):
@@ -323,6 +329,8 @@ class Coordinator:
             return "the shards to be built from a checkpoint"
         if pending := self._reconciler.commands.pending:
             return f"{listed(pending)} to answer the coordinator"
+        if isinstance(message, ChooseMode):
+            return mode_choice.awaited(self.job, message)
         if isinstance(message, training.Arrive | RequestLease):
             return self.job.awaited(message)
         return _AWAITED.get(type(message), "a command")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from heteps.config.deadlines import Deadlines, DelayEstimate
 from heteps.config.job import JobConfig
 from heteps.coordinator.collectives import Collective, starts_epoch
+from heteps.coordinator.leases.shares import Shares
 from heteps.coordinator.leases.sizing import BatchSizer
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord, LeaseTable, lease_table_for
@@ -21,6 +22,7 @@ from heteps.errors import Fenced, HetepsError, ProtocolError, listed
 from heteps.protocol.messages import training
 from heteps.protocol.messages.base import ACK, Ack
 from heteps.protocol.messages.leases import Draw, Drawn, RequestLease
+from heteps.protocol.messages.local import Choice, Measurement
 from heteps.protocol.messages.members import Tally
 from heteps.protocol.messages.training import Arrive, EpochSignature, ModelSignature, Payload
 from heteps.protocol.status import Checkpoints, JobEvent, Status
@@ -55,6 +57,7 @@ class JobRecord:
     rollback: Rollback | None = None
     outdated: int = 0  # workers up to this incarnation have passed points of the script that a rollback has undone
     retained: list[int] = field(default_factory=list)  # the earlier models whose last checkpoint is kept
+    choice: Choice | None = None  # the last mode that the workers have asked for
     checkpoints: Checkpoints
     no_workers_since: float | None = None  # when the last worker was lost, with work left
     ended: float | None = None
@@ -76,6 +79,9 @@ class Job(JobRecord):
         self.signature = ModelSignature([], 1)  # of the last model that was declared
         self.sizer = BatchSizer(self.signature)
         self.batch_sizes: dict[str, int] = {}  # the last of each worker, whether it is still here or not
+        self.shares = Shares(self.membership)
+        self.cut = 0  # in local mode, the consistent cut that waits for the workers to flush
+        self.measurements: dict[str, tuple[int, Measurement | None]] = {}  # by instance id, for a collective's mode
         self.collectives: list[Collective] = []  # those that have opened
         self.epochs: list[LeaseTable] = []
         self.streams: dict[int, BatchStream] = {}
@@ -100,6 +106,10 @@ class Job(JobRecord):
         leader = self.membership.find(self.leader_id)
         assert leader
         return leader
+
+    @property
+    def is_local(self) -> bool:
+        return self.signature.mode.name == "local"
 
     @property
     def tables(self) -> list[Table]:
@@ -362,6 +372,8 @@ def _check_declaration(signature: ModelSignature, chief: Payload, held: list[Tab
     named = {0, *(variable.optimizer for variable in signature.variables), *(table.optimizer for table in trained)}
     if not all(0 <= number < len(chief.iterations) for number in named) or not all(table.rule for table in trained):
         raise ProtocolError("A declaration is malformed: it lacks an optimizer that the model needs.")
+    if signature.mode.name == "auto" or (signature.mode.name == "local" and trained):
+        raise ProtocolError("A declaration is malformed: it has no mode that the servers can run.")
     widths = {table.id: table.width for table in chief.tables}
     if len(widths) < len(chief.tables) or any(widths.get(table.id, table.width) != table.width for table in held):
         raise ProtocolError("A declaration is malformed: two different tables have the same id.")

@@ -36,6 +36,7 @@ def lease(job: Job, worker: Member, request: RequestLease) -> Lease | EpochResul
     if granted := leases.lease(worker.incarnation, request, most):
         granted.lone = job.sizer.lone and len(job.batch_sizes) == 1 and leases.has_whole_batches(granted)
         granted.counted = leases.counted
+        granted.give_up = not request.batches and stragglers.should_give_up(job, leases, worker)
         job.sizer.paces.note_step(worker.name, job.now)
     elif is_new and leases.exhausted and not leases.lock_step and most >= 1 and not leases.reviewed:
         job.dirty = leases.reviewed = True  # the first worker to be idle may take over at once

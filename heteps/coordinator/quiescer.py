@@ -1,7 +1,9 @@
 """Pausing pushes at a consistent cut: a point at which every shard has applied the same ones."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import count
 
+from heteps.coordinator import local_cut
 from heteps.coordinator.commands import Task
 from heteps.coordinator.job import Job
 from heteps.coordinator.shard_tasks import pause, to_primaries
@@ -11,6 +13,7 @@ _POLL_SECONDS = 0.01
 _REST_SECONDS = 0.3
 _FIRST_TIMEOUT = 1.0
 _MOST_DOUBLINGS = 6
+_FLUSH_RETRIES = 2
 _RATE_SECONDS = 0.25
 _BUSY = 0.25  # of the best rate at which the servers have lately received
 
@@ -22,17 +25,20 @@ class Quiescer:
     under way finish too, for as long as they keep the servers' links busy, so that none has to be made again.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, term: int) -> None:
         self._job = job
         self._failures, self._not_before = 0, 0.0
+        self._cuts = count(term << 32 | 1)  # their numbers grow from one coordinator to the next
 
     @property
     def backing_off(self) -> bool:
         return self._job.now < self._not_before
 
-    def quiesce(self) -> Task[ShardState | None]:
+    def quiesce(self, *, to_move: bool = False) -> Task[ShardState | None]:
         """Returns the state that all shards share, and leaves them paused. Or gives up, and lets them resume."""
         job = self._job
+        if job.is_local:
+            return (yield from self._quiesce_local(to_move=to_move))
         deadline, inflow = job.now + self._timeout, _Inflow(job)
         allowed: Marks = {}
         while True:
@@ -51,6 +57,19 @@ class Quiescer:
                 yield _POLL_SECONDS
         yield from to_primaries(job, ResumePushes())
         return None
+
+    def _quiesce_local(self, *, to_move: bool) -> Task[ShardState | None]:
+        """After a few attempts it goes on without the workers that have not flushed. A move then voids their steps."""
+        job = self._job
+        shards = yield from local_cut.flush(job, next(self._cuts), self._timeout)
+        behind = local_cut.unflushed(job, shards)
+        if behind and self._failures < _FLUSH_RETRIES:
+            self.back_off()
+            yield from to_primaries(job, ResumePushes())
+            return None
+        for worker in behind if to_move else ():
+            job.membership.renew(worker)
+        return local_cut.merged(shards)
 
     def _can_agree(self, shards: Sequence[PausedShard], deadline: float, *, stalled: bool) -> bool:
         """Whether waiting may make the shards agree. If not, this sets the time of the next attempt."""

@@ -23,12 +23,13 @@ class Reconciler:
         self._needs_recovery = job.model >= 0  # it is not known what the servers hold, and which leases are out
         self._failures = 0  # tasks in a row that a server has failed at
         self._since = job.now
-        self._quiescer = Quiescer(job)
+        self._quiescer = Quiescer(job, term)
         self.checkpoints = CheckpointScheduler(job, term, self._quiescer)
 
     def restart(self) -> None:
         """Cancel the running task and recover, since a server has gone."""
         self.commands.cancel()
+        self._job.cut = 0
         self._needs_recovery, self._failures = True, 0
         self._quiescer.reset()
         self._job.changed()
@@ -120,9 +121,11 @@ class Reconciler:
         job = self._job
         if job.plan.routes:
             for worker in self._members.workers():
-                self._members.renew(worker)
+                self._members.renew(worker, keep_steps=True)
         if leases := job.open_epoch:
             leases.forget()
+            if job.is_local and job.plan.routes:
+                leases.await_flush(taker.incarnation for taker in leasing.takers(job, leases))
         if job.model >= 0 and not job.rollback:
             yield from shard_tasks.place(job) if job.declaring else shard_tasks.recover(job)
         self._needs_recovery, self._failures = False, 0
@@ -169,7 +172,7 @@ class Reconciler:
             yield from self._add_backups()
             return
         paused = job.now
-        if (state := (yield from self._quiescer.quiesce())) is None:
+        if (state := (yield from self._quiescer.quiesce(to_move=True))) is None:
             yield from self._add_backups()
             return
         cut = job.now
@@ -182,7 +185,7 @@ class Reconciler:
             return
         self._quiescer.reset()
         copied = ", each with a copy" if plan.routes[0].backup else ""
-        primaries = listed(route.primary.name for route in plan.routes)
+        primaries = listed(dict.fromkeys(route.primary.name for route in plan.routes))
         held = f"The pushes under way took {cut - paused:.2f} s to finish, and all were held for {job.now - cut:.2f} s."
         job.note(f"The shards are now on {primaries}{copied}. {held}")
 

@@ -45,7 +45,7 @@ def build(
     builds = _builds(job, plan, _all_of(plan, state), sources, stored)
     builds = {server.name: builds.get(server.name) or BuildShards(0, [], []) for server in job.membership.servers()}
     yield {name: structs.replace(each, clear=clear) for name, each in builds.items()}
-    return plan
+    return plan._replace(origin=plan.version)
 
 
 def _pause_for_rows(job: Job, plan: Plan) -> Task[tuple[dict[str, TableState], list[FetchSource]]]:
@@ -113,9 +113,9 @@ def to_primaries(job: Job, command: commands.Command) -> Task[list[commands.Comm
     return list((yield primaries).values()) if primaries else []
 
 
-def pause(job: Job, allowed: commands.Marks | None = None) -> Task[list[commands.PausedShard]]:
+def pause(job: Job, allowed: commands.Marks | None = None, cut: int = 0) -> Task[list[commands.PausedShard]]:
     """Pause pushes, and return each shard's state, in the order of the plan."""
-    results = yield from to_primaries(job, commands.PausePushes(allowed or {}))
+    results = yield from to_primaries(job, commands.PausePushes(allowed or {}, cut))
     shards = sorted((shard for result in results for shard in result.paused), key=lambda shard: shard.shard)
     tables = {table.id for table in job.tables_in(job.plan.model)}
     if not all(result.paused for result in results) or any(shard.state.tables.keys() != tables for shard in shards):

@@ -28,10 +28,11 @@ from heteps.protocol import messages
 from heteps.protocol.compression import CODECS, Codec
 from heteps.protocol.memory import Buffer, aligned, allocate
 from heteps.protocol.messages.base import Answer, Context, Count, Failure, Message, Request, Waiting
+from heteps.protocol.messages.local import PushChange
 from heteps.protocol.messages.shards import Push
 
 MAGIC = b"HTPS"
-VERSION = 5
+VERSION = 6
 MAX_HEADER_BYTES = 16 << 20
 MAX_BUFFERS = 1 << 16
 CHUNK_BYTES = 1 << 20  # the most that a server writes at once, and the size of a message of gRPC
@@ -204,7 +205,7 @@ class ServerCodec:
 
 
 def needs_admission(message: object, parts: Sequence[memoryview]) -> bool:
-    return isinstance(message, Push) and sum(map(len, parts[1:])) > ADMITTED_BYTES
+    return isinstance(message, Push | PushChange) and sum(map(len, parts[1:])) > ADMITTED_BYTES
 
 
 def chunks(parts: Sequence[memoryview]) -> Iterator[list[memoryview]]:

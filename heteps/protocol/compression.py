@@ -33,7 +33,7 @@ class Codec(NamedTuple):
 
 
 @kernel
-def _to_bf16(bits: NDArray[np.uint32], halves: NDArray[np.uint16]) -> None:
+def to_bf16(bits: NDArray[np.uint32], halves: NDArray[np.uint16]) -> None:
     """Round to the nearest bfloat16, with ties to even. A finite value never rounds to infinity."""
     for i in range(bits.size):
         magnitude = np.uint32(bits[i] & _MAGNITUDE)
@@ -43,7 +43,7 @@ def _to_bf16(bits: NDArray[np.uint32], halves: NDArray[np.uint16]) -> None:
 
 
 @kernel
-def _from_bf16(halves: NDArray[np.uint16], bits: NDArray[np.uint32]) -> None:
+def from_bf16(halves: NDArray[np.uint16], bits: NDArray[np.uint32]) -> None:
     for i in range(bits.size):
         bits[i] = np.uint32(halves[i]) << 16
 
@@ -95,8 +95,8 @@ def _from_int8(packed: NDArray[np.int8], floats: NDArray[np.float32]) -> None:
 CODECS: Mapping[str, Codec] = {
     "bf16": Codec(
         lambda size: size // 2,
-        lambda floats, packed, seed: _to_bf16(floats.view(np.uint32), packed.view(np.uint16)),
-        lambda packed, floats: _from_bf16(packed.view(np.uint16), floats.view(np.uint32)),
+        lambda floats, packed, seed: to_bf16(floats.view(np.uint32), packed.view(np.uint16)),
+        lambda packed, floats: from_bf16(packed.view(np.uint16), floats.view(np.uint32)),
     ),
     "int8": Codec(
         lambda size: size // 4 + 4 * -(-size // (4 * BLOCK)),

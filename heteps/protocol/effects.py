@@ -53,7 +53,14 @@ class WaitFor(NamedTuple):
     seconds: float
 
 
-Coroutine = Generator[float | Start | Await | WaitFor, Any, T]
+class Compute(NamedTuple):
+    """The effect that calls a long function outside any lock on the member's logic. It gives the result."""
+
+    function: Callable[[], object]
+
+
+Effect = float | Start | Await | WaitFor | Compute
+Coroutine = Generator[Effect, Any, T]
 
 
 def send(

@@ -37,3 +37,9 @@ def gaps(sets: Sequence[RangeSet], wanted: RangeSet) -> list[Range]:
     """The ranges of `wanted` that any of `sets` lacks, cut so that each set has all of a range or none of it."""
     edges = sorted({edge for each in (*sets, wanted) for span in each.ranges() for edge in span})
     return [span for span in pairwise(edges) if wanted.overlap(*span) and not all(each.overlap(*span) for each in sets)]
+
+
+def common(sets: Sequence[RangeSet]) -> list[Range]:
+    """The ranges that all of `sets` have."""
+    edges = sorted({edge for each in sets for span in each.ranges() for edge in span})
+    return RangeSet(span for span in pairwise(edges) if all(each.overlap(*span) for each in sets)).ranges()

@@ -128,12 +128,13 @@ class SimulatedCluster:
         """
         if find_spec("tensorflow") is None:
             raise HetepsError("Simulating a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
-        from heteps.testing.keras_model import KerasModel
+        from heteps.testing.keras_model import KerasModels
 
         checked = checked_mode(mode, max_staleness, correction)
-        with KerasModel(model, x, y, sample_weight, whole("batch_size", batch_size), mode) as simulated:
-            spec = TrainingSpec(simulated.examples, epochs, batch_size, checked, shuffle, observe, every)
-            return self._run(spec, simulated)
+        with KerasModels(model, x, y, sample_weight, whole("batch_size", batch_size), checked) as models:
+            spec = TrainingSpec(models.examples, epochs, batch_size, checked, shuffle, observe, every)
+            spec.required, spec.local_model = models.required, models.local
+            return self._run(spec, models.current)
 
     def _run(self, spec: TrainingSpec, simulated: SimulatedModel) -> Result:
         return SimulatedJob(self._config, self._hardware, self._schedule, self._seed, spec, simulated).finish()

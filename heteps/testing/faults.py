@@ -10,7 +10,7 @@ from typing import NamedTuple
 from heteps.config.arguments import number, whole
 from heteps.config.cluster import Cluster
 from heteps.errors import HetepsError, suggestion
-from heteps.protocol.messages import commands, leases, members, raft, shards, training
+from heteps.protocol.messages import commands, leases, local, members, raft, shards, training
 from heteps.testing.groups import by_group, group_of, members_named
 from heteps.testing.loop import EventLoop, Process
 from heteps.testing.network import Fate
@@ -27,7 +27,8 @@ _SETTINGS = {
     "drain": ("member", "at"),
 }
 _OPERATIONS: dict[str, tuple[type, ...]] = {  # the names that a fault's `op` may have, with the requests that they mean
-    **{"push": (shards.Push,), "pull": (shards.Pull,), "assign": (shards.Assign,), "copy": (shards.Replicate,)},
+    "push": (shards.Push, local.PushChange),
+    **{"pull": (shards.Pull,), "assign": (shards.Assign,), "copy": (shards.Replicate,)},
     **{"fetch": (shards.Fetch, shards.FetchCheckpoint), "locate": (raft.Locate,), "join": (members.Join,)},
     **{"heartbeat": (members.Heartbeat,), "routes": (members.GetRoutes,), "call": (training.Arrive,)},
     **{"finish": (training.FinishTask,), "lease": (leases.RequestLease,), "leave": (members.Leave,)},

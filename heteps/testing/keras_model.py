@@ -1,6 +1,6 @@
 """One Keras model that stands in for every worker's, with the step that `fit` uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -11,13 +11,17 @@ from heteps.errors import HetepsError, Unsupported
 from heteps.optimizers.kernels import Floats
 from heteps.protocol.messages.base import Logs
 from heteps.protocol.messages.leases import EpochResult
+from heteps.protocol.messages.training import Mode
+from heteps.testing.local_keras_model import LocalKerasModel
 from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange, Update
+from heteps.workers.exchange import Stager, Update
 from heteps.workers.keras import compatibility, logs, private, variables
+from heteps.workers.keras.mode import ForServers, compile_for, for_local, relied_on
 from heteps.workers.keras.sources import ArraySource
+from heteps.workers.local.choice import Requirement
 from heteps.workers.tensorflow import private as tf_private
-from heteps.workers.tensorflow.backend import TensorFlowBackend
+from heteps.workers.tensorflow.backend import TensorFlowBackend, TensorFlowBinding
 from heteps.workers.tensorflow.embedding.conversion import tables_in
 
 
@@ -33,47 +37,32 @@ class _Strategy(tf.distribute.Strategy):  # type: ignore[misc]
     def take(self, update: tf_private.OptimizerUpdate) -> None:
         raise Unsupported("a custom loop in the simulator", "Override `train_step`, or use `train`.")
 
+    def update(self, optimizer: Any, weights: Any, apply: Callable[[], None], *, in_run: bool) -> None:
+        apply()
+
 
 class KerasModel(SimulatedModel):
-    """A Keras model in the simulator, as a context. Afterwards it is an ordinary one again, with a fresh optimizer."""
+    """A Keras model whose optimizer the simulated servers run. After `close` it is an ordinary one again."""
 
-    def __init__(self, model: Any, x: Any, y: Any, sample_weight: Any, reference: int, mode: str) -> None:
-        _check(model, mode)
-        if not private.are_arrays((x, y, sample_weight)):
-            raise Unsupported("simulating on data other than arrays", "Give `fit` NumPy arrays.")
-        self._model = model
-        backend, arrays = TensorFlowBackend(_Strategy()), private.packed_arrays(x, y, sample_weight, None)
-        self._source = ArraySource(backend.view, arrays, lambda _: reference, False)
-        self.examples = self._source.length or 0
-        self._attached = ExitStack()
-        self._last: dict[str, Any] = {}
-        self._own_strategy = tf_private.strategy_of_optimizer(model.optimizer)
-        try:
-            self._step = step = backend.compile(model, self._source)
-            compatibility.check_built(model)
-            shared = variables.of_model(model, step.optimizer, set(step.trained), step.written)
-        except BaseException:
-            tf_private.adopt(model.optimizer, self._own_strategy)
-            raise
+    def __init__(self, model: Any, source: ArraySource, compiled: ForServers) -> None:
+        self._model, self._source, (self._step, shared) = model, source, compiled
         super().__init__([each.described for each in shared])
-        backend.bind(shared, self.initial).capture()
+        TensorFlowBinding(shared, self.initial).capture()
         self._current = self.buffers()
-        self._binding = backend.bind(shared, self._current)
-        self._metrics = logs.metric_state(model)
-
-    def __enter__(self) -> Self:
-        self._model.reset_metrics()
+        self._binding, self._attached = TensorFlowBinding(shared, self._current), ExitStack()
+        self._last: dict[str, Any] = {}
+        self._is_trained, self._metrics = False, logs.metric_state(model)
+        model.reset_metrics()
         self._attach()
-        return self
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._attached.close()
-        self._binding.constrain()
+        if self._is_trained:
+            self._binding.constrain()
         private.raw_iterations(self._model.optimizer).assign(0)
-        tf_private.adopt(self._model.optimizer, self._own_strategy)
 
-    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
-        pushed = slice(self.layout.pushed_size)
+    def step(self, exchange: Stager, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
+        pushed, self._is_trained = slice(self.layout.pushed_size), True
         self._current.weight_bytes[pushed] = exchange.buffers.weight_bytes[pushed]
         self._binding.refresh()
         adjustments = [] if first else self._binding.constrain()
@@ -84,10 +73,7 @@ class KerasModel(SimulatedModel):
         return Update(outcome.rate, len(indices), metrics=metrics.tobytes(), adjustments=adjustments)
 
     def logs(self, result: EpochResult) -> Logs:
-        self._model.reset_metrics()
-        self._metrics = start = logs.metric_state(self._model)
-        merged = logs.merged(self._model, start, result.metrics, {}) or logs.plain(self._last)
-        self._model.reset_metrics()
+        merged, self._metrics = logs.of_job(self._model, result.metrics, self._last)
         return merged
 
     @contextmanager
@@ -104,20 +90,67 @@ class KerasModel(SimulatedModel):
         self._metrics = logs.metric_state(self._model)
 
 
-def _check(model: Any, mode: str) -> None:
+class KerasModels:
+    """A Keras model in the simulator, as a context: its form for the given `mode`, and that for local mode."""
+
+    def __init__(self, model: Any, x: Any, y: Any, sample_weight: Any, reference: int, mode: Mode) -> None:
+        _check(model)
+        if not private.are_arrays((x, y, sample_weight)):
+            raise Unsupported("simulating on data other than arrays", "Give `fit` NumPy arrays.")
+        tf_private.route_keras()
+        self._model, self._backend = model, TensorFlowBackend(_Strategy())
+        arrays = private.packed_arrays(x, y, sample_weight, None)
+        self._source = ArraySource(self._backend.view, arrays, lambda _: reference, False)
+        self.examples = self._source.length or 0
+        self.required: Requirement | None = None
+        self.current: KerasModel | LocalKerasModel
+        own_strategy = tf_private.strategy_of_optimizer(model.optimizer)
+        self._closing = ExitStack()
+        if model.optimizer:
+            self._closing.callback(tf_private.adopt, model.optimizer, own_strategy)
+        with self._closing:
+            compiled, self.required = compile_for(self._backend, model, self._source, mode, has_tables=lambda: False)
+            if isinstance(compiled, ForServers):
+                _check_for_servers(model)
+                self.required = relied_on(model, compiled, [])
+                self.current = KerasModel(model, self._source, compiled)
+            else:
+                self.current = LocalKerasModel(model, self._source, compiled)
+            self._closing = self._closing.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._closing:
+            self.current.close()
+
+    def local(self, mode: Mode) -> LocalKerasModel:
+        if isinstance(self.current, KerasModel):
+            self.current.close()
+            self.current = LocalKerasModel(
+                self._model, self._source, for_local(self._backend, self._model, self._source, mode)
+            )
+        return self.current
+
+
+def _check(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise HetepsError(
             f"Give `fit` a compiled Keras model, not {type(model).__name__}. For a function, use `train`."
         )
-    compatibility.check_compiled(model, mode)
+    compatibility.check_compiled(model)
     if tables_in(model):
         raise Unsupported("heteps.Embedding in the simulator", "Use keras.layers.Embedding there.")
     optimizer = variables.inner_optimizer(model.optimizer)
-    # Each worker would need a state of its own for these.
-    for setting in ("gradient_accumulation_steps", "use_ema"):
-        if getattr(optimizer, setting):
-            raise Unsupported(f"{setting} in the simulator", "Leave it out.")
     if optimizer is not model.optimizer:
         raise Unsupported("loss scaling in the simulator", "Compile with auto_scale_loss=False.")
-    if int(private.raw_iterations(optimizer)):
+    if optimizer and optimizer.use_ema:
+        raise Unsupported("use_ema in the simulator", "Leave it out.")
+    if optimizer and int(private.raw_iterations(optimizer)):
         raise Unsupported("simulating with an optimizer that has made steps", "Compile the model with a new one.")
+
+
+def _check_for_servers(model: Any) -> None:
+    if model.optimizer.gradient_accumulation_steps:  # each worker would need a sum of its own
+        raise Unsupported("gradient_accumulation_steps in the simulator", 'Leave it out, or use mode="local".')

@@ -13,7 +13,7 @@ from heteps.config.job import JobConfig
 from heteps.errors import HetepsError, JobEnded, JobFailed, LinkError, RolledBack
 from heteps.optimizers.kernels import Floats
 from heteps.protocol.coordinator_client import CoordinatorClient
-from heteps.protocol.effects import Await, Coroutine, Start, WaitFor
+from heteps.protocol.effects import Await, Compute, Coroutine, Start, WaitFor
 from heteps.protocol.messages.base import Failure
 from heteps.protocol.messages.members import MemberInfo, Role
 from heteps.protocol.status import to_dict
@@ -69,8 +69,8 @@ class Task:
     def _resume(self, given: object) -> None:
         try:
             effect = self._coroutine.send(given)
-            while isinstance(effect, Start):
-                effect = self._coroutine.send(self._start(effect))
+            while isinstance(effect, Start | Compute):
+                effect = self._coroutine.send(self._start(effect) if isinstance(effect, Start) else effect.function())
         except StopIteration:
             return
         if isinstance(effect, WaitFor):
@@ -169,6 +169,7 @@ class Members:
 
     def start_worker(self, process: Process, script: WorkerScript, **info: Any) -> Session:
         session = Session(self._client(process), self._info("worker", process.name, info))
+        session.spawn = partial(Task, self.network, process)
         Task(self.network, process, self._work(process, session, script, info))
         process.terminate = lambda: Task(self.network, process, self._resign(process, session))
         return session

@@ -17,7 +17,7 @@ from heteps.tables.keys import Keys
 from heteps.tables.spec import Table
 from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.buffers import Buffers
-from heteps.workers.exchange import Exchange, Update
+from heteps.workers.exchange import Stager, Update
 
 Indices = NDArray[np.intp]
 Gradient = Callable[[Weights, Indices], Mapping[str, ArrayLike]]
@@ -42,7 +42,7 @@ class SimulatedModel:
         """For each table, the keys of the rows that these examples read."""
         return []
 
-    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
+    def step(self, exchange: Stager, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
         """Stage the gradient of these examples at one worker's weights, and at the `rows` of their `keys`.
 
         `first` says that the epoch has applied no example yet.
@@ -71,7 +71,7 @@ class FunctionModel(SimulatedModel):
         super().__init__(self._arrays.variables)
         self._arrays.initialize(self.initial)
 
-    def step(self, exchange: Exchange, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
+    def step(self, exchange: Stager, indices: Indices, rows: list[Floats], iteration: int, *, first: bool) -> Update:
         weights = dict(zip(self._arrays.names, map(_read_only, exchange.buffers.weights), strict=True))
         gradients = self._gradient(weights, _read_only(indices))
         self._arrays.stage(exchange, gradients, "The gradient function must return a dict with one array")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,16 @@ from heteps.errors import HetepsError
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.base import Logs
 from heteps.protocol.messages.training import EpochSignature, Mode, ModelSignature, Payload
+from heteps.testing.local_models import LocalArrays, LocalModel
 from heteps.testing.members import Members
 from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.accumulation import Accumulator
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update
 from heteps.workers.leases import Batch, order
+from heteps.workers.local.choice import TRIAL_STEPS, Requirement, choose
+from heteps.workers.local.exchange import LocalExchange
+from heteps.workers.local.trainer import LocalTrainer
 from heteps.workers.trainer import Learner, Trainer
 from heteps.workers.worker import Worker
 
@@ -38,6 +42,8 @@ class TrainingSpec:
     every: int | None = None  # examples between observations. Each epoch's end is one too
     mark: Callable[[], object] | None = None  # called when the first worker enters an epoch, and when that is over
     accumulation: int = 1  # the batches whose gradients each worker sums for one update, in async mode
+    required: Requirement | None = None  # of auto mode
+    local_model: Callable[[Mode], LocalModel[Any]] | None = None  # by default, workers run the servers' optimizer
 
     def __post_init__(self) -> None:
         if self.observe is not None and not callable(self.observe):
@@ -64,10 +70,21 @@ class Script:
         self._true = model.buffers()
 
     def run(self, name: str, worker: Worker) -> Coroutine[None]:
-        spec, buffers = self.spec, self.model.buffers()
-        declared = ModelSignature(self.model.layout.variables, spec.reference, spec.mode)
+        spec = self.spec
+        mode = yield from choose(
+            worker, spec.mode, self.model.layout.pushed_size, spec.required, partial(self._try, name)
+        )
+        if mode.name == "local" and not isinstance(self.model, LocalModel):
+            self.model = spec.local_model(mode) if spec.local_model else LocalArrays(self.model, mode)
+            self._true = self.model.buffers()
+        buffers, declared = self.model.buffers(), ModelSignature(self.model.layout.variables, spec.reference, mode)
         yield from worker.declare(buffers, declared, Payload(tables=list(self.model.tables)))
-        trainer = Trainer(worker, _SimulatedLearner(self, name, worker))
+        if isinstance(self.model, LocalModel):
+            learner = _SimulatedLocalLearner(self, name, worker, self.model)
+            yield from (local := LocalExchange(worker, learner.replica)).start()
+            trainer: Trainer = LocalTrainer(worker, learner, local)
+        else:
+            trainer = Trainer(worker, _SimulatedLearner(self, name, worker))
         for number, seed in enumerate(self._seeds):
             signature = EpochSignature(spec.examples, number, spec.epochs, bool(spec.shuffle))
             epoch = yield from trainer.open_epoch(signature, seed)
@@ -100,6 +117,14 @@ class Script:
         due = examples // every > self._observed // every and counted < self.spec.examples
         if due and self._members.peek(exchange, self._true):
             self._observe(exchange, self._true, examples)
+
+    def _try(self, name: str) -> Coroutine[float]:
+        """The trial steps of auto mode."""
+        seconds = []
+        for _ in range(TRIAL_STEPS):
+            seconds.append(self.compute(name, self.spec.reference))
+            yield seconds[-1]
+        return min(seconds)
 
     def _mark(self, number: int) -> None:
         if self.spec.mark and number == self._marks:
@@ -160,3 +185,16 @@ class _SimulatedLearner(Learner):
         if not failed:
             self._script.observe_after(batch, self._exchange)
         return False
+
+
+class _SimulatedLocalLearner(_SimulatedLearner):
+    """One simulated worker's learner in local mode, which has a replica."""
+
+    def __init__(self, script: Script, name: str, worker: Worker, model: LocalModel[Any]) -> None:
+        super().__init__(script, name, worker)
+        self._model, self.replica = model, model.replica(worker.exchange)
+
+    def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
+        yield self._script.compute(self._name, batch.size)
+        indices, reference = self._script.indices(batch), self._exchange.reference
+        return self._model.local_step(self.replica, batch, indices, iteration, reference)

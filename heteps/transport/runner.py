@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from heteps.config import settings
 from heteps.config.address import Address
 from heteps.errors import HetepsError, LinkError
-from heteps.protocol.effects import Await, Coroutine, Start, WaitFor
+from heteps.protocol.effects import Await, Compute, Coroutine, Effect, Start, WaitFor
 from heteps.protocol.messages.base import Answer, Failure, Request
 from heteps.transport.dial import fastest_link, grpc_link
 from heteps.transport.link import Link
@@ -71,9 +71,9 @@ class Runner:
         self._woken.set()
         self._drop()
 
-    def _carry_out(self, effect: float | Start | Await | WaitFor) -> Any:
+    def _carry_out(self, effect: Effect) -> Any:
         if not isinstance(effect, Start | Await):
-            return self._sleep(effect)
+            return effect.function() if isinstance(effect, Compute) else self._sleep(effect)
         try:
             return self._start(effect) if isinstance(effect, Start) else self._await(*effect)
         except BaseException:

@@ -1,7 +1,10 @@
 """Deduplication of leased pushes: a shard knows which positions it has applied, so a resent push changes nothing."""
 
+from collections.abc import Sequence
+
 from heteps.errors import ProtocolError
 from heteps.protocol.messages.commands import AppliedState
+from heteps.protocol.messages.local import Trained
 from heteps.protocol.messages.shards import Push
 from heteps.protocol.ranges import RangeSet
 
@@ -12,12 +15,11 @@ class AppliedSet:
     def __init__(self, state: AppliedState) -> None:
         self.epoch, self.examples, self.counted = state.number, state.examples, state.counted
         self._positions, self._inexact = RangeSet(state.positions), state.inexact
-        self._carried = state.carried
+        self._carried, self._tallied, self._anywhere = state.carried, RangeSet(state.tallied), state.anywhere
 
     def state(self) -> AppliedState:
-        return AppliedState(
-            self.epoch, self.examples, self.counted, self._positions.ranges(), self._inexact, self._carried
-        )
+        counts = self.epoch, self.examples, self.counted, self._positions.ranges(), self._inexact, self._carried
+        return AppliedState(*counts, self._tallied.ranges(), self._anywhere)
 
     def has(self, epoch: int, push: Push) -> bool:
         size = sum(stop - start for start, stop in push.ranges)
@@ -33,10 +35,7 @@ class AppliedSet:
         return held > 0
 
     def add(self, epoch: int, push: Push) -> None:
-        """Examples that were carried into an epoch count as inexact in it, until a push redeems them."""
-        if epoch > self.epoch:
-            self.epoch, self._positions, self.examples, self.counted = epoch, RangeSet(), 0, 0
-            self._inexact, self._carried = self._carried, 0
+        self._enter(epoch)
         for start, stop in push.ranges:
             self._positions.add(start, stop)
         self.examples += push.examples
@@ -44,6 +43,29 @@ class AppliedSet:
         self.redeem(push)
         self._inexact += push.inexact
         self._carried += push.carried
+
+    def untallied(self, epoch: int, trained: Sequence[Trained]) -> list[Trained]:
+        """Those parts of a change that are not yet in the epoch's counts and metrics."""
+        if epoch != self.epoch:
+            return list(trained) if epoch > self.epoch else []
+        sets = self._positions, self._tallied
+        return [part for part in trained if not any(each.overlap(part.start, part.stop) for each in sets)]
+
+    def add_change(self, epoch: int, trained: Sequence[Trained]) -> None:
+        """A change cannot be cut by example, so its positions join the set whether or not they are in it."""
+        new = self.untallied(epoch, trained)
+        self._enter(epoch)
+        self.examples += sum(part.examples for part in new)
+        self.counted += sum(part.counted for part in new)
+        for part in trained if epoch == self.epoch else ():
+            self._positions.add(part.start, part.stop)
+            self._inexact += part.inexact
+
+    def _enter(self, epoch: int) -> None:
+        """Examples that were carried into an epoch count as inexact in it, until a push redeems them."""
+        if epoch > self.epoch:
+            self.epoch, self._positions, self.examples, self.counted = epoch, RangeSet(), 0, 0
+            self._inexact, self._carried, self._tallied, self._anywhere = self._carried, 0, RangeSet(), []
 
     def redeem(self, push: Push) -> None:
         recent = min(push.redeemed, self._carried)

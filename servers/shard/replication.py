@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from msgspec import structs
+
 from heteps.errors import Moved, ProtocolError
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Coroutine, send
 from heteps.protocol.memory import Buffer
 from heteps.protocol.messages.base import ACK, Ack, Context, Failure, Request, Respond
+from heteps.protocol.messages.local import PushChange
 from heteps.protocol.messages.shards import Assign, AssignRows, Push, Replicate
 from heteps.servers.shard.shard import Shard
 
@@ -144,6 +147,8 @@ class Backup:
             # Nobody reads the reply to this push, so it overwrites the gradient.
             gradients = len(buffers) - len(write.adjustments) - 2 * bool(write.rows)
             self._shard.push(Request(write, entry.sender, buffers, () if write.round else buffers[:gradients]))
+        elif isinstance(write, PushChange):
+            self._shard.push_change(Request(structs.replace(write, reply="none"), entry.sender, buffers))
         elif isinstance(write, Assign):
             self._shard.assign(Request(write, entry.sender, buffers))
         elif isinstance(write, AssignRows):

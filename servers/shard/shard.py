@@ -8,6 +8,7 @@ import numpy as np
 from heteps import optimizers
 from heteps.errors import NotFinite, ProtocolError, Stale
 from heteps.optimizers.kernels import all_finite
+from heteps.optimizers.outer import Outer
 from heteps.optimizers.plain import AddDelta
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.staleness import Step
@@ -15,8 +16,10 @@ from heteps.protocol.memory import TRANSFER_BYTES, Buffer, allocate
 from heteps.protocol.messages import shards
 from heteps.protocol.messages.base import ACK, Ack, Request
 from heteps.protocol.messages.commands import AppliedState, EpochReport, ShardSpec, ShardState
+from heteps.protocol.messages.local import Changed, GetSequence, PushChange
 from heteps.protocol.messages.members import Tally
 from heteps.protocol.messages.shards import Offset, Push, Pushed
+from heteps.servers.shard.changes import Changes
 from heteps.servers.shard.dedupe import AppliedSet
 from heteps.servers.shard.sync_round import SyncRound, Windows
 from heteps.servers.stores.base import CPU, Device, Store
@@ -49,7 +52,7 @@ class Shard:
             self.stores.append(device.store(rule, start, stop - start, scalars))
             if rule.pushed:
                 (self._trained[optimizer] if isinstance(rule, Optimizer) else self._deltas).append(section)
-        self._round = SyncRound()
+        self._round, self._changes = SyncRound(), Changes(self.stores)
         self.tables = Tables(spec)
 
     @property
@@ -94,12 +97,17 @@ class Shard:
     def pull(self, request: Request[shards.Pull]) -> shards.Clocks:
         for window, target in self._windows(request.message.offsets, request.into):
             window.read(target)
+            if request.message.as_base:
+                self._changes.remember(request.context.name, window, target)
         return [clock.examples for clock in self._clocks]
 
     def assign(self, request: Request[shards.Assign]) -> shards.Clocks:
         if self._is_new(request):
             for window, source in self._windows(request.message.offsets, request.buffers):
                 window.write(source)
+                if isinstance(window.store.rule, Outer) and not window.array:  # its momentum was of other weights
+                    for array in range(1, window.store.arrays):
+                        window._replace(array=array).write(np.zeros_like(source))
             self._sequences[f"assign {request.context.instance_id}"] = request.message.sequence
         return [clock.examples for clock in self._clocks]
 
@@ -142,7 +150,7 @@ class Shard:
             self._sequences[sender.instance_id] = push.sequence
             applied.redeem(push)
         else:
-            self._add_metrics(epoch, push.metrics, sender.name)
+            self._add_metrics(epoch, [push.metrics], sender.name)
             applied.add(epoch, push)
         if push.round and epoch is not None:
             if self._round.key != (epoch, *push.round):  # the round before lost a worker
@@ -165,6 +173,31 @@ class Shard:
                 self.stores[section].apply(step, gradient, reply)
         self._count(sender.name, push.examples, step.staleness)
         return Pushed(clock.examples, step.staleness, applied.counted, self.pushes, step.ahead and step.lag > 0)
+
+    def push_change(self, request: Request[PushChange]) -> Changed:
+        """Apply a change of local mode once. None is too stale."""
+        push, sender, clock, applied = request.message, request.context, self._clocks[0], self._applied[0]
+        self._changes.check(request)
+        step, replied = _NO_STEP, False
+        if push.sequence > self._sequences.get(sender.instance_id, 0):
+            changes = self._changes.unpack(request)
+            if push.epoch is not None:
+                self._add_metrics(
+                    push.epoch, [p.metrics for p in applied.untallied(push.epoch, push.trained)], sender.name
+                )
+                applied.add_change(push.epoch, push.trained)
+            self._sequences[sender.instance_id] = push.sequence
+            if push.step_examples:
+                step = clock.advance_local(push.step_examples, push.pulled_at, push.share, push.workers)
+                replied = self._changes.apply(request, changes, step)
+            self._count(sender.name, push.examples, step.staleness)
+        for reply in () if replied else request.into:
+            reply[:] = 0
+        counted = applied.counted if applied.epoch == push.epoch else 0
+        return Changed(clock.examples, step.staleness, counted, self.pushes, replied)
+
+    def sequence(self, request: Request[GetSequence]) -> int:
+        return self._sequences.get(request.context.instance_id, 0)
 
     def _is_new(self, request: Request[shards.Assign | shards.AssignRows]) -> bool:
         """A late duplicate of an assignment must not undo the pushes that have followed it."""
@@ -223,16 +256,19 @@ class Shard:
         for section, mean in means.items():
             self.stores[section].apply(step, mean, reply=mean)
 
-    def _add_metrics(self, epoch: int, metrics: bytes, worker: str) -> None:
-        if not metrics:
-            return
-        delta, total = np.frombuffer(metrics, "<f8"), self._metrics.get(epoch)
-        if total is not None and total.size != delta.size:
-            raise ProtocolError(
-                f"The metrics of {worker} differ from those of the other workers. "
-                "Compile the model with the same metrics on every worker."
-            )
-        self._metrics = {epoch: delta if total is None else total + delta}
+    def _add_metrics(self, epoch: int, parts: Sequence[bytes], worker: str) -> None:
+        """Add all the parts to the epoch's sums, or refuse them all."""
+        total = self._metrics.get(epoch)
+        for metrics in filter(None, parts):
+            if len(metrics) % 8 or (total is not None and total.nbytes != len(metrics)):
+                raise ProtocolError(
+                    f"The metrics of {worker} differ from those of the other workers. "
+                    "Compile the model with the same metrics on every worker."
+                )
+            delta = np.frombuffer(metrics, "<f8")
+            total = delta if total is None else total + delta
+        if total is not None:
+            self._metrics = {epoch: total}
 
 
 def _adjust(adjustments: Windows, fraction: float) -> None:

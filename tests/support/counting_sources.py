@@ -94,12 +94,12 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
     stock_init, running, pipelines = script.Script.__init__, [], []
 
     def init(self, members, spec, *arguments, **settings):
-        if kind == "files":
+        if kind == "files" and spec.mode.name != "local":
             spec.mode = replace(spec.mode, name="async", max_staleness=None)
         running[:] = [spec]
         stock_init(self, members, spec, *arguments, **settings)
 
-    class Trainer(script.Trainer):
+    class WithPipeline:
         """All simulated workers are in one process, so each puts its own script's streams in place for each call."""
 
         def __init__(self, worker, learner, *arguments):
@@ -139,7 +139,8 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
             return Loaded(self.pipeline.source.taken, len(arrays[0]), self.pipeline.source.inexact)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(script, "Trainer", Trainer)
+        for name in ("Trainer", "LocalTrainer"):
+            patch.setattr(script, name, type(name, (WithPipeline, getattr(script, name)), {}))
         patch.setattr(script.Script, "__init__", init)
         patch.setattr(script.Script, "indices", lambda self, batch: rows_of[batch.epoch])
         patch.setattr(SequentialSource, "kept_bytes", TWO_BATCHES)

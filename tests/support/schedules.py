@@ -4,6 +4,7 @@
 """
 
 import random
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,8 @@ class Schedule:
         self.random = chance = random.Random(seed)
         self.seed, self.guard = seed, GUARDS[seed % len(GUARDS)]
         self.mode = chance.choice(["async", "async", "bounded"])
+        if is_local(seed):
+            self.mode = "local"
         self.servers = [f"s-{i}" for i in range(chance.randint(*(3, 5) if self.copies > 1 else (1, 3)))]
         self.workers = [f"w-{i}" for i in range(chance.randint(2, 4))]
         self.faults = []
@@ -39,6 +42,11 @@ class Schedule:
     @property
     def copies(self):
         return 2 if self.guard in ("copies", "both") else 1
+
+    def loses_workers(self, report):
+        """Whether a worker has died, or has been away for so long that the job has gone on without it."""
+        dies = any(fault.kind in ("kill", "drain") and "w-" in str(fault.member) for fault in self.faults)
+        return dies or any(re.match(r"w-\d+ (?!has joined)", event["text"]) for event in report["events"])
 
     def run(self):
         chance = random.Random(self.seed)
@@ -160,21 +168,31 @@ def variations(seed):
     return found
 
 
+def is_local(seed):
+    """Local mode has every other dozen of turns, but for those with a table or with the servers' accumulation."""
+    turn = seed // len(GUARDS)
+    return turn // 12 % 2 == 1 and turn % 3 != 2 and turn % 12 not in (3, 7, 9)
+
+
 def judge(seed):
     """Returns how often each kind of fault has fired, and which variations the job had."""
     with ExitStack() as stack:
         entered = {name: stack.enter_context(variation) for name, variation in variations(seed).items()}
-        result = Schedule(seed).run()
+        result = (schedule := Schedule(seed)).run()
     counts, report = result.weights["counts"], result.report
     if table := entered.get("table"):
         counts = np.concatenate([counts, table.counts.T])
     assert report["state"] == "finished"
     assert all(set(epoch["examples_by_shard"]) == {EXAMPLES} for epoch in report["epochs"])
     assert len(report["epochs"]) == EPOCHS
-    assert not any(epoch["inexact_examples"] for epoch in report["epochs"])
     assert np.abs(counts - counts.round()).max() < 1e-3
-    np.testing.assert_array_equal(counts.round(), EPOCHS)
-    fired = Counter(rollback=(report["checkpoints"] or {}).get("rollbacks", 0))
+    # In local mode, what a lost worker has pushed to some shards only is trained again, and the report says how much.
+    twice, inexact = (counts.round() - EPOCHS).max(axis=0), sum(e["inexact_examples"] for e in report["epochs"])
+    assert counts.round().min() == EPOCHS
+    assert np.count_nonzero(twice) <= inexact
+    assert not inexact or (report["mode"] == "local" and schedule.loses_workers(report))
+    fired = Counter(rollback=(report["checkpoints"] or {}).get("rollbacks", 0), local=report["mode"] == "local")
+    fired["local, with examples trained twice"] += bool(inexact)
     fired.update(name for name, seen in entered.items() if name != "accumulation" or seen.jobs)
     for fault, times in result.fired.items():
         role = "" if fault.member is None else " of a server" if fault.member[0][0] == "s" else " of a worker"

@@ -1,6 +1,6 @@
 """The interface between `fit` and the framework that Keras runs on, such as TensorFlow."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -38,6 +38,38 @@ class TrainStep(Protocol):
 
     def __call__(self, iteration: int, arrays: Arrays, *, usual: bool) -> StepResult:
         """Run on one batch. A `usual` batch has a size that will come again, and is worth compiling for."""
+
+    def time(self, steps: int) -> float:
+        """The seconds of the shortest of so many trial steps, which leave no trace in the model."""
+
+
+class Optimizers(Protocol):
+    """The optimizers that a step applies in local mode. Their `iterations` are the job's, and their moments its own."""
+
+    used: list[Any]
+
+    def variables(self) -> Iterator[Any]: ...
+
+    def start(self, iterations: Mapping[Any, int]) -> None:
+        """Take the job's count of each, as the model is declared."""
+
+    def follow(self, job_steps: int, own_steps: int) -> None:
+        """Set their `iterations` for so many steps since then."""
+
+    def scale_rates(self, size: float) -> None:
+        """Suit their learning rates to a batch of so many reference batches."""
+
+
+class LocalStep(Protocol):
+    """A model's `train_step` as it is, which updates the variables itself."""
+
+    written: set[int]  # the positions in `model.weights` of those that it may change
+
+    @property
+    def optimizers(self) -> Optimizers: ...
+
+    def __call__(self, arrays: Arrays, *, usual: bool) -> tuple[NDArray[np.float64], dict[str, Any]]:
+        """Run on one batch. Returns the metrics and the logs, as in `StepResult`."""
 
 
 class EmbeddingTables(Protocol):
@@ -81,6 +113,12 @@ class Backend(Protocol):
 
     def compile(self, model: Any, source: Source) -> TrainStep:
         """The model's step. This builds whatever of the model, its metrics and its optimizer is not built yet."""
+
+    def compile_local(self, model: Any, source: Source) -> LocalStep:
+        """Likewise for local mode."""
+
+    def uses_tables(self, connection: Connection, variables: Sequence[Any]) -> bool:
+        """Whether a model with these variables has embedding tables, or the job holds those of an earlier one."""
 
     def bind(self, shared: Sequence[SharedVariable], buffers: Buffers) -> VariableBinding: ...
 

@@ -35,6 +35,14 @@ class VariableBinding(ABC):
         """A variable's value, with no copy if it is in main memory."""
 
     @abstractmethod
+    def read_part(self, index: int, first: int, into: Floats) -> None:
+        """Copy a variable's elements, in the order of C and from the `first` on."""
+
+    @abstractmethod
+    def add_part(self, index: int, first: int, values: Floats) -> None:
+        """Add to a variable's elements likewise."""
+
+    @abstractmethod
     def _write(self, index: int, value: NDArray[Any]) -> None:
         """Assign an array, which the variable may keep as its memory."""
 
@@ -77,9 +85,13 @@ class VariableBinding(ABC):
         """Apply the variables' constraints, and return the adjustments: what that has added to them."""
         if not self._constraints:
             return []
-        for index, constraint in self._constraints.items():
-            self._constrain(index, constraint)
+        for index in self._constraints:
+            self.constrain_one(index)
         return self.adjustments({index: self.read(index) for index in self._constraints})
+
+    def constrain_one(self, index: int) -> None:
+        if constraint := self._constraints.get(index):
+            self._constrain(index, constraint)
 
     def adjustments(self, values: dict[int, Floats]) -> list[tuple[int, Buffer]]:
         """How these values of trained variables differ from the buffer, where they do."""

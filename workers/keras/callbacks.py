@@ -11,6 +11,7 @@ from heteps.config import settings
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
 from heteps.workers.keras.checkpoint_file import CheckpointFile
+from heteps.workers.keras.hooks import may_read_weights
 
 _GATED_HOOKS = ("train_batch_begin", "train_batch_end", "test_begin", "test_end", "test_batch_begin", "test_batch_end")
 _BATCH_HOOKS = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}  # with aliases
@@ -21,6 +22,17 @@ def is_writer(callback: Any) -> bool:
     """Whether a callback writes outside the process, and so must run on the chief alone."""
     names = ("ModelCheckpoint", "OrbaxCheckpoint", "CSVLogger", "TensorBoard", "RemoteMonitor")
     return isinstance(callback, tuple(getattr(keras.callbacks, name) for name in names))
+
+
+def weight_reader(callbacks: Sequence[Any]) -> str | None:
+    """The name of a callback or of its hook, if any may read the model's weights within an epoch."""
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq != "epoch":
+            return type(callback).__name__
+        for hook in (*_BATCH_HOOKS, *_BATCH_HOOKS.values()):
+            if _overrides(callback, hook) and may_read_weights(callback, hook):
+                return f"{type(callback).__name__}.{hook}"
+    return None
 
 
 class ChiefOnly(keras.callbacks.Callback):  # type: ignore[misc]

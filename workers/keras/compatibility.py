@@ -17,13 +17,25 @@ from heteps.workers.keras.variables import inner_optimizer, rule_of
 _LARGE_TABLE_BYTES = 16 << 20
 
 
-def check_compiled(model: Any, mode: str) -> None:
-    if not model.compiled or model.optimizer is None:
+def check_compiled(model: Any) -> None:
+    if not model.compiled or (model.optimizer is None and type(model).train_step is keras.Model.train_step):
         raise HetepsError(f"The model '{model.name}' has no optimizer. Call `compile` before `fit`.")
+
+
+def check_optimizer(model: Any, mode: str) -> None:
+    """Refuse an optimizer that the servers cannot run in this mode."""
+    if model.optimizer is None:
+        raise Unsupported("a train_step with no optimizer from `compile`", 'Give it one, or use mode="local".')
     optimizer = inner_optimizer(model.optimizer)
     rule_of(optimizer)
-    if optimizer.gradient_accumulation_steps and mode != "async":
+    if optimizer.gradient_accumulation_steps and mode in ("bounded", "sync"):
         raise Unsupported(f'gradient_accumulation_steps in mode="{mode}"', 'Use a larger batch, or mode="async".')
+
+
+def tables_in_local_mode() -> Unsupported:
+    return Unsupported(
+        'heteps.Embedding in mode="local"', 'Use mode="async", or keras.layers.Embedding if the table fits a worker.'
+    )
 
 
 def check_built(model: Any) -> None:

@@ -11,14 +11,13 @@ from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.callbacks import Callbacks, is_writer
 from heteps.workers.keras.input_pipeline import InputPipeline
-from heteps.workers.keras.learner import KerasLearner
+from heteps.workers.keras.mode import learner_for
 from heteps.workers.keras.variables import refresh_normalization
-from heteps.workers.trainer import Trainer
 
 
 def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, arguments: FitArguments) -> Any:
     given = arguments.callbacks
-    compatibility.check_compiled(model, mode.name)
+    compatibility.check_compiled(model)
     compatibility.check_callbacks(given)
     compatibility.check_built(model)
     arguments.check()
@@ -51,9 +50,8 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
     }
     signature = ModelSignature([], source.reference, mode, source.cut, script=script)
     with pipeline.streams.tracing():
-        learner = KerasLearner(backend, connection, model, pipeline, signature)
+        learner = learner_for(backend, connection, model, pipeline, signature, given)
     pipeline.check.compare(learner.state.chiefs_sample)
-    trainer = Trainer(connection.worker, learner, *learner.state.iterations)
     rank = connection.session.position.rank
     compatibility.check_tables(model, given, trained=learner.state.tables.trained, hint=rank == 0)
     hooks = Callbacks(given, model, connection, verbose=arguments.verbose, epochs=epochs.stop, steps=pipeline.steps)
@@ -68,7 +66,7 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
             learner.synchronize()
             if given:
                 learner.check_optimizer()
-            found = learner.run_epoch(trainer, EpochSignature(None, epoch, epochs.stop, bool(arguments.shuffle)), hooks)
+            found = learner.run_epoch(EpochSignature(None, epoch, epochs.stop, bool(arguments.shuffle)), hooks)
             if given:  # one of them may save the model
                 learner.state.fetch_slots()
             epoch_logs = share_logs(found, arguments.validates_after(epoch))
@@ -78,7 +76,7 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
                 break
         if not (given and epochs):
             learner.state.fetch_slots()
-        learner.finalize(trainer.iterations)
+        learner.finalize()
         hooks.all.on_train_end(epoch_logs)
     learner.synchronize()
     return model.history

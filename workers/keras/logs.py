@@ -39,3 +39,12 @@ def merged(model: Any, start: NDArray[Any], added: bytes | None, last: Mapping[s
     if not last or last.keys() == job.keys():
         return job
     return {name: job[name] if own.get(name) == value else value for name, value in last.items()}
+
+
+def of_job(model: Any, added: bytes | None, last: Mapping[str, Any]) -> tuple[dict[str, Any], NDArray[np.float64]]:
+    """For a model that stands in for all workers: an epoch's logs, and the state of its metrics, which it resets."""
+    model.reset_metrics()
+    start = metric_state(model)
+    found = merged(model, start, added, {}) or plain(last)
+    model.reset_metrics()
+    return found, start

@@ -36,11 +36,14 @@ class ModelState:
         self.buffers = connection.allocate([each.described for each in shared], rows=bool(tables.declared))
         self.binding = backend.bind(shared, self.buffers)
         self.binding.capture()
-        self._slots = self._find_slots(shared)
+        is_local = signature.mode.name == "local"  # the optimizers' state then stays on each worker
+        self._slots = {} if is_local else self._find_slots(shared)
         raw = [int(private.raw_iterations(optimizer)) for optimizer in optimizers]
         updates = [count // accumulation(optimizer) for count, optimizer in zip(raw, optimizers, strict=True)]
         signature.variables = self.buffers.layout.variables
         signature.script["tables"] = tables.signature or None
+        if is_local:
+            signature.script["optimizers"] = [type(optimizer).__name__ for optimizer in optimizers]
         payload = Payload(iterations=updates or [0], steps=raw, tables=tables.declared, sample=sample)
         payload.described_rate, self.rate = rates.describe(optimizers), rates.SharedRate(connection)
         chiefs = self._run(self._worker.declare(self.buffers, signature, payload, self._stage_slots, tables.first_rows))
@@ -50,7 +53,8 @@ class ModelState:
         # Whether this worker did not have the chief's weights.
         self.differed = tables.adopt(chiefs.tables) or self.binding.first_changed() is not None
         self.binding.load()
-        self.set_iterations(self.iterations)
+        if not is_local:
+            self.set_iterations(self.iterations)
         self._fetched = self._checksum()
 
     @property
@@ -89,7 +93,7 @@ class ModelState:
                 for slot, values in slots:
                     if slot is not None:
                         slot.assign(values.copy())
-        self.buffers.gradient_bytes[:] = 0
+            self.buffers.gradient_bytes[:] = 0
         self._fetched = self._checksum()
 
     def slots_changed(self) -> bool:

@@ -10,10 +10,13 @@ from msgspec import structs
 
 from heteps.errors import Unsupported
 from heteps.optimizers import OPTIMIZERS
+from heteps.optimizers.outer import Average
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.optimizers.rule import Optimizer, Rule
 from heteps.protocol.layout import Variable
+from heteps.protocol.messages.training import Mode
 from heteps.workers.keras import private
+from heteps.workers.local.variables import trained_rule
 
 _SEED_STRIDE = 1_000_003
 
@@ -42,9 +45,11 @@ def rule_of(optimizer: Any) -> Optimizer:
     replaced = "update_step" in vars(optimizer)
     if rule is None or replaced or kind is not getattr(keras.optimizers, kind.__name__, None):
         stock = ", ".join(rule.__name__ for rule in OPTIMIZERS.values())
-        raise Unsupported(f"the optimizer {kind.__name__}", f"Use one of Keras's own, unchanged: {stock}.")
+        raise Unsupported(f"the optimizer {kind.__name__}", f'Use mode="local", or one of Keras\'s own: {stock}.')
     if optimizer.use_ema and optimizer.gradient_accumulation_steps:
-        raise Unsupported("use_ema together with gradient_accumulation_steps", "Leave out one of them.")
+        raise Unsupported(
+            "use_ema together with gradient_accumulation_steps", 'Leave out one of them, or use mode="local".'
+        )
     settings: dict[str, Any] = {field.name: getattr(optimizer, field.name) or 0 for field in fields(rule)}
     return rule(**settings)
 
@@ -84,13 +89,40 @@ def of_model(model: Any, optimizer: Any, train: Collection[int], written: Collec
     for index, weight in enumerate(model.weights):
         if index in train:
             if index in written and weight.constraint is None:
-                raise Unsupported(f"a step that assigns to the trainable weight {weight.path}", "Use a constraint.")
+                raise Unsupported(
+                    f"a step that assigns to the trainable weight {weight.path}", 'Use a constraint, or mode="local".'
+                )
             shared.append(trained(weight, optimizer))
         elif index in written or id(weight) in state:
             shared.append(untrained(weight, state.get(id(weight), AddDelta())))
         else:
             shared.append(untrained(weight, Frozen()))
     return shared
+
+
+def exchanged(weight: Any, rule: Rule) -> SharedVariable:
+    """A weight that workers train in local mode."""
+    return untrained(weight, rule)._replace(constraint=weight.constraint)
+
+
+def averaged(weight: Any) -> SharedVariable:
+    """State that workers average in local mode. A reply is added to it, which must leave no variance negative."""
+    return untrained(weight, Average())._replace(
+        constraint=keras.ops.relu if "moving_variance" in weight.name else None
+    )
+
+
+def of_local_model(model: Any, mode: Mode, written: Collection[int]) -> list[SharedVariable]:
+    """Every weight with its rule in local mode. A step changes those at the positions in `written`."""
+
+    def shared(index: int, weight: Any) -> SharedVariable:
+        if index not in written:
+            return untrained(weight, Frozen())
+        if weight.trainable:
+            return exchanged(weight, trained_rule(mode))
+        return untrained(weight, AddDelta()) if weight.aggregation == "sum" else averaged(weight)
+
+    return [shared(index, weight) for index, weight in enumerate(model.weights)]
 
 
 def vary_seeds(variables: Sequence[Any], rank: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from heteps.optimizers.kernels import Floats
 from heteps.workers.buffers import Buffers
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.binding import VariableBinding
@@ -16,10 +17,13 @@ from heteps.workers.keras.fingerprint.samples import mixed
 from heteps.workers.keras.sources import Source
 from heteps.workers.keras.variables import SharedVariable
 from heteps.workers.tensorflow import private
-from heteps.workers.tensorflow.embedding.tables import DeclaredTables, attach_tables
+from heteps.workers.tensorflow.embedding.tables import DeclaredTables, attach_tables, uses_tables
+from heteps.workers.tensorflow.local_step import CompiledLocalStep
 from heteps.workers.tensorflow.sources import DatasetSource, FileSource, sampled
 from heteps.workers.tensorflow.sources import Files as Files
 from heteps.workers.tensorflow.step import CompiledStep
+
+_SMALL = 1 << 16  # elements: padding so many costs less than slicing a variable
 
 
 class TensorFlowBinding(VariableBinding):
@@ -31,6 +35,28 @@ class TensorFlowBinding(VariableBinding):
 
     def read(self, index: int) -> NDArray[Any]:
         return np.asarray(private.view(self._variables[index].read_value()))
+
+    def read_part(self, index: int, first: int, into: Floats) -> None:
+        values, part = self._variables[index].read_value(), slice(first, first + into.size)
+        if "CPU" in values.device or into.size == values.shape.num_elements():
+            into[:] = np.asarray(private.view(values)).reshape(-1)[part]
+        else:
+            into[:] = private.view(tf.reshape(values, [-1])[part])
+
+    def add_part(self, index: int, first: int, values: Floats) -> None:
+        """Zeros pad the part to the whole variable or, if that is large, to whole rows."""
+        variable, shape = self._variables[index], self._buffers.weights[index].shape
+        size, rows = self._buffers.weights[index].size, None
+        if size > max(_SMALL, 4 * values.size):
+            width = size // shape[0]
+            rows = slice(first // width, -(-(first + values.size) // width))
+            shape, first = (rows.stop - rows.start, *shape[1:]), first - rows.start * width
+        padded = np.zeros(shape, np.float32)
+        padded.reshape(-1)[first : first + values.size] = values
+        if rows is None:
+            variable.assign_add(private.tensor(padded), read_value=False)
+        else:
+            variable[rows].assign(variable[rows] + padded)
 
     def _write(self, index: int, value: NDArray[Any]) -> None:
         self._variables[index].assign(value, read_value=False)
@@ -50,6 +76,7 @@ class TensorFlowBackend:
     """The `Backend` of one strategy."""
 
     bind, tables, attach_tables = TensorFlowBinding, DeclaredTables, staticmethod(attach_tables)
+    compile_local, uses_tables = CompiledLocalStep, staticmethod(uses_tables)
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy

@@ -3,22 +3,21 @@
 The exchange is an operation of the user's graph whose results are assigned to the variables, so everything
 that follows it in the step sees the new weights, as it would on one machine. A script may read its variables
 between any two steps, so they always hold true weights, never the weights that lie ahead.
+
+In local mode, and where auto mode finds that this cannot be done, a `LocalLoop` has the updates instead.
 """
 
-import gc
 import logging
 import random
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+from msgspec import structs
 
 from heteps.errors import NotFinite, Unsupported
 from heteps.optimizers.plain import AddDelta
@@ -29,72 +28,14 @@ from heteps.workers.evaluator import Evaluator, refuse_loop
 from heteps.workers.exchange import Update
 from heteps.workers.keras import variables
 from heteps.workers.keras.backend import Backend
-from heteps.workers.keras.fingerprint import check, sampling
-from heteps.workers.keras.fingerprint.comparison import Fingerprint
 from heteps.workers.keras.model_state import ModelState
 from heteps.workers.keras.private import global_seed_state, raw_iterations, set_global_seed, trained_by
 from heteps.workers.tensorflow import private
-
-MetricState = dict[str, NDArray[np.float64]]
+from heteps.workers.tensorflow.local_loop import LocalLoop, needs_dataset
+from heteps.workers.tensorflow.loop_advice import LoopAdvice
+from heteps.workers.tensorflow.scope import ScopeVariables, declare_scope, is_shared
 
 _log = logging.getLogger("heteps")
-
-
-class ScopeVariables:
-    """A weak record of the variables that were made under a strategy's scope."""
-
-    def __init__(self) -> None:
-        self.new_weights = False  # whether any has been made since the last `in_use`
-        self._created: list[weakref.ref[Any]] = []
-
-    def track(self, variable: Any) -> None:
-        self._created.append(weakref.ref(variable))
-        self.new_weights |= variable.trainable
-
-    def in_use(self) -> list[Any]:
-        """The variables that are still in use, in the order that they were made."""
-        gc.collect()  # so that all workers agree on which are left
-        alive = self._alive()
-        self._created, self.new_weights = [weakref.ref(variable) for variable in alive], False
-        return alive
-
-    def metric_state(self) -> MetricState:
-        return {key: np.asarray(variable.numpy(), float) for key, variable in self._metrics().items()}
-
-    def added_to_metrics(self, start: MetricState) -> dict[str, list[float]]:
-        return {key: np.ravel(state - start.get(key, 0)).tolist() for key, state in self.metric_state().items()}
-
-    def merge_metrics(self, start: MetricState, sums: dict[str, list[float]]) -> None:
-        """Give the metrics what all workers have added to them since `start`."""
-        for key, variable in self._metrics().items():
-            total = start.get(key, 0) + np.reshape(sums.get(key, np.zeros(variable.shape)), variable.shape)
-            variable.assign(np.asarray(total, variable.dtype.as_numpy_dtype))
-
-    def _alive(self) -> list[Any]:
-        return [variable for reference in self._created if (variable := reference()) is not None]
-
-    def _metrics(self) -> dict[str, Any]:
-        """The metrics' variables, by a key on which workers agree. Repeated names are numbered from the newest."""
-        found, counts = {}, Counter[str]()
-        for variable in reversed(self._alive()):
-            if variable.aggregation == tf.VariableAggregation.SUM:
-                counts[variable.name] += 1
-                found[f"{variable.name} {variable.shape} {counts[variable.name]}"] = variable
-        return found
-
-
-def is_shared(variable: Any) -> bool:
-    """Whether workers share a variable: weights and statistics, but no metric, rate, loss scale or seed."""
-    state = variable.trainable or variable.aggregation in (tf.VariableAggregation.NONE, tf.VariableAggregation.MEAN)
-    return bool(state and variable.dtype == tf.float32 and "dynamic_scale" not in variable.name)
-
-
-def _fingerprint(backend: Backend) -> Fingerprint:
-    """That of all layers in this process. One that looks words up has no variable, by which the scope could know it."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if keras.Layer in kind.__mro__}
-    tables = sampling.of_layers(backend, [each for each in objects if type(each) in kinds and "name" in vars(each)])
-    return Fingerprint(sorted(tables, key=lambda table: (table.holds, len(table.layer), table.layer)))
 
 
 class _ParameterGroup(NamedTuple):
@@ -113,7 +54,11 @@ class CustomLoop:
         self.examples = 1  # in the batch that this worker took last
         self.steps = 0  # calls of `strategy.run`
         self._connection, self._worker, self._run = connection, connection.worker, connection.run
-        self._backend, self._mode, self._exchange = backend, mode, connection.worker.exchange
+        self._backend, self._asked, self._exchange = backend, mode, connection.worker.exchange
+        self._mode = structs.replace(mode, name="async") if mode.name in ("auto", "local") else mode  # until it updates
+        self._local: LocalLoop | None = None
+        self._advice = LoopAdvice(connection) if mode.name == "auto" else None
+        self.has_dataset = False  # whether the script has distributed one
         self._groups: list[_ParameterGroup] = []
         self._retired: weakref.WeakSet[Any] = weakref.WeakSet()
         self._state: ModelState | None = None
@@ -158,6 +103,51 @@ class CustomLoop:
         trains = self._updates > before
         return result
 
+    def update(self, optimizer: Any, weights: Sequence[Any], apply: Callable[[], None], *, in_run: bool) -> None:
+        """Make an optimizer's update: by `apply`, which comes to `take`, or in local mode on this worker."""
+        if not (local := self._local or self._turn_local(optimizer, weights, in_run=in_run)):
+            return apply()
+        if private.in_xla() and not self.has_dataset:
+            raise needs_dataset()
+        return local.update(optimizer, weights, apply, partial(self._between_steps, optimizer))
+
+    def note_batch(self, examples: int) -> None:
+        """Take the size of the batch that this worker has drawn."""
+        self.examples = examples
+        if self._local and self._local.at_draws:
+            self._between_steps(self._local.optimizers.used[0])
+
+    @property
+    def is_local(self) -> bool:
+        return self._local is not None
+
+    def _turn_local(self, optimizer: Any, weights: Sequence[Any], *, in_run: bool) -> LocalLoop | None:
+        """Auto mode keeps a loop that async mode accepts there, since its script may read true weights at any step."""
+        why = ""
+        if (
+            self._asked == Mode("auto")
+            and not self._groups
+            and not self._backend.uses_tables(self._connection, weights)
+        ):
+            try:
+                variables.rule_of(optimizer)
+            except Unsupported as refusal:
+                why = f"the servers cannot run {refusal.setting}"
+            why = "the loop applies its optimizer outside `strategy.run`" if not in_run else why
+            why = "the loop's optimizer is compiled with XLA" if private.in_xla() else why
+        if why or self._asked.name == "local":
+            if isinstance(self._connection, Evaluator):
+                refuse_loop()
+            self._local = LocalLoop(self._backend, self._connection, self.scope, self._asked, why)
+        return self._local
+
+    def _between_steps(self, optimizer: Any) -> None:
+        assert self._local
+        with self.lock:
+            self._diverge()
+            self.steps += 1
+            self._local.between_steps(optimizer, self.examples)
+
     def take(self, update: private.OptimizerUpdate) -> None:
         """Put the exchange where the optimizer would have made its update."""
         if isinstance(self._connection, Evaluator):  # here, since an exit from inside a graph becomes an error
@@ -192,7 +182,7 @@ class CustomLoop:
         if self._mode.name != "async":
             raise Unsupported(
                 f'a custom training loop in mode="{self._mode.name}"',
-                'Use mode="async", or move the step into `train_step` and call `fit`.',
+                'Use mode="async" or "local", or move the step into `train_step` and call `fit`.',
             )
 
     def barrier(self, place: str, payload: Payload | None = None) -> Broadcast:
@@ -201,9 +191,15 @@ class CustomLoop:
         `place` names this point of the script, and must be the same on all.
         """
         with self.lock:
+            if self._local and self._local.at_draws:  # another worker may have drawn a second batch
+                self._local.declare()
             broadcast = self._run(self._worker.barrier(payload, BarrierSignature(place)))
-            self._declare(self.scope.new_weights)
-            self._gather()
+            if self._local:
+                self._local.declare(self.scope.new_weights)
+                self._local.gather(broadcast)
+            else:
+                self._declare(self.scope.new_weights)
+                self._gather()
             return broadcast
 
     def _begin_step(self) -> None:
@@ -249,9 +245,7 @@ class CustomLoop:
         # heteps does not size these batches, so each push is one reference batch, whatever its examples.
         signature = ModelSignature([], 1, self._mode, "whole", custom_loop=True)
         optimizers = [group.optimizer for group in self._declared]
-        tables = check.DataCheck(self._connection, _fingerprint(self._backend) if check.is_on() else None)
-        self._state = ModelState(self._backend, self._connection, shared, optimizers, signature, tables.encoded)
-        tables.compare(self._state.chiefs_sample)
+        self._state = declare_scope(self._backend, self._connection, shared, optimizers, signature)
         late = streams.late_start(self._worker)
         self._run(self._worker.barrier())  # nobody pushes before all have pulled
         variables.vary_seeds(created, self._connection.session.position.rank + late)
@@ -305,6 +299,8 @@ class CustomLoop:
             else:
                 self._run(self._exchange.apply(update._replace(rows=rows)))
             self._pushed = True
+            if self._advice and not number:
+                self._advice.note_step()
             return [np.int64(self._iterations(number)), *(buffers.weights[index].copy() for index in positions)]
 
     def _iterations(self, number: int) -> int:

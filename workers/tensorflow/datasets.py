@@ -61,7 +61,7 @@ class DistributedDatasets:
             raise HetepsError(f"Only a tf.data.Dataset can be distributed, not a {type(dataset).__name__}.")
         if isinstance(self.connection, Evaluator):  # it shares no batches with the workers
             return dataset
-        self._count += 1
+        self._count, self.loop.has_dataset = self._count + 1, True
         iteration = _DatasetEpoch(self, self._count, Shuffles(dataset) if shared else None)
         unconverted = tf.autograph.experimental.do_not_convert
 
@@ -115,11 +115,13 @@ class _DatasetEpoch:
             if self._shared and self._at == 0 and last:
                 self.order = batch_checksum([np.atleast_1d(last[0])])
             if self._shared and self._at > self._mine:
-                self._mine = connection.run(connection.worker.draw(self._stream, self._sequence))
+                self._mine = connection.run(
+                    connection.worker.draw(self._stream, self._sequence, ahead=self._loop.is_local)
+                )
                 self._sequence += 1
             if self._shared and self._at != self._mine:
                 return False
-            self._loop.examples = max(len(np.atleast_1d(last[0])), 1) if last else 1
+            self._loop.note_batch(max(len(np.atleast_1d(last[0])), 1) if last else 1)
             return True
 
     def end(self) -> bool:

@@ -2,17 +2,30 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial, wraps
+from inspect import signature
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
+import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from numpy.typing import NDArray
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import auto_control_deps_utils, ops
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops
 
 from heteps.errors import Unsupported
+
+# It is given an optimizer, the variables that it is about to update, and the function that makes the update.
+Updater = Callable[[Any, Sequence[Any], Callable[[], None]], None]
+
+_updater: ContextVar[Updater | None] = ContextVar("updater", default=None)
+_counts: ContextVar[dict[Any, int] | None] = ContextVar("counts", default=None)
+_AUTO_XLA = "heteps_auto_xla"
 
 
 class OptimizerUpdate(NamedTuple):
@@ -28,6 +41,7 @@ class StepRunner(Protocol):
 
     def step(self, function: Callable[[], Any]) -> Any: ...
     def take(self, update: OptimizerUpdate) -> None: ...
+    def update(self, optimizer: Any, weights: Sequence[Any], apply: Callable[[], None], *, in_run: bool) -> None: ...
 
 
 class _ReplicaContext(tf.distribute.ReplicaContext):  # type: ignore[misc]
@@ -64,10 +78,19 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
         finally:
             self.take, self.alone = before
 
+    def update_in_loop(self, optimizer: Any, variables: Sequence[Any], apply: Callable[[], None]) -> None:
+        """An `Updater` that gives a custom loop's updates to the loop."""
+        if self.take == self._loop.take:
+            self._loop.update(optimizer, variables, apply, in_run=self.alone)
+        else:
+            apply()
+
     def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         # Every optimizer step that was not taken above ends here, and would change this worker's copy alone.
         if getattr(getattr(fn, "__wrapped__", fn), "__name__", "") in ("apply_grad_to_update_var", "weight_decay_fn"):
-            raise Unsupported("applying an optimizer outside `strategy.run`", "Pass the step to `strategy.run`.")
+            raise Unsupported(
+                "applying an optimizer outside `strategy.run`", 'Pass the step to `strategy.run`, or use mode="local".'
+            )
         result = fn(var, *args, **kwargs)
         return result if group else tf.nest.map_structure(self._local_results, result)
 
@@ -131,6 +154,99 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
         return ((tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU"))[0].name,)
 
     parameter_devices = worker_devices
+
+
+def route_keras() -> None:
+    """Let heteps see every optimizer's update, and whether a model has left the choice of XLA to Keras."""
+    stock = keras.optimizers.Optimizer._backend_apply_gradients
+    if hasattr(stock, "__wrapped__"):
+        return
+    stock_compile, stock_jit = keras.Model.compile, keras.Model.jit_compile
+
+    @wraps(stock)
+    def update(optimizer: Any, gradients: Any, variables: Any) -> None:
+        apply, extended = partial(stock, optimizer, gradients, variables), optimizer._distribution_strategy.extended
+        if (counts := _counts.get()) is not None and tf.executing_eagerly():
+            counts.setdefault(optimizer, int(optimizer._iterations))
+        updater = _updater.get() or (extended.update_in_loop if isinstance(extended, Extended) else None)
+        if updater:
+            updater(optimizer, variables, apply)
+        else:
+            apply()
+
+    @wraps(stock_compile)
+    def compile_model(model: Any, *args: Any, **kwargs: Any) -> None:
+        stock_compile(model, *args, **kwargs)
+        given = signature(stock_compile).bind(model, *args, **kwargs).arguments
+        vars(model)[_AUTO_XLA] = given.get("jit_compile", "auto") == "auto"
+
+    def set_jit(model: Any, value: Any) -> None:
+        vars(model).pop(_AUTO_XLA, None)
+        stock_jit.fset(model, value)
+
+    keras.optimizers.Optimizer._backend_apply_gradients = tf.autograph.experimental.do_not_convert(update)
+    keras.Model.compile, keras.Model.jit_compile = compile_model, stock_jit.setter(set_jit)
+
+
+def wants_xla(model: Any) -> bool:
+    """Whether plain Keras would compile the model's step with XLA. Under any strategy it never does so by itself."""
+    if not vars(model).get(_AUTO_XLA) or model.run_eagerly:
+        return bool(model.jit_compile)
+    with _replaced(model, _distribute_strategy=None), outside_strategy():
+        return bool(model._resolve_auto_jit_compile())
+
+
+@contextmanager
+def updating_with(updater: Updater) -> Iterator[None]:
+    """Give every optimizer's update on this thread to `updater`, whichever strategy the optimizer was made under."""
+    token = _updater.set(updater)
+    try:
+        yield
+    finally:
+        _updater.reset(token)
+
+
+@contextmanager
+def restoring_iterations() -> Iterator[None]:
+    """Put back the `iterations` of all optimizers that are applied eagerly within this context."""
+    counts: dict[Any, int] = {}
+    token = _counts.set(counts)
+    try:
+        yield
+    finally:
+        _counts.reset(token)
+        for optimizer, count in counts.items():
+            optimizer._iterations.assign(count)
+
+
+@contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Leave any strategy's scope, and any `strategy.run`, for a while."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@contextmanager
+def updating_alone(optimizer: Any, iterations: Any, rate: Any) -> Iterator[None]:
+    """Have an optimizer update as it would with no strategy, at this count of steps and this rate."""
+    with outside_strategy():
+        alone = tf.distribute.get_strategy()
+        with _replaced(optimizer, _iterations=iterations, _learning_rate=rate, _distribution_strategy=alone):
+            yield
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give an object other attributes for a while, past Keras's tracking of them."""
+    before = {name: vars(owner)[name] for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 def strategy_of(model: Any) -> Any:
@@ -212,6 +328,12 @@ def flat_caller(function: Any) -> Callable[[list[Any]], Any]:
 def tensor(array: NDArray[Any]) -> Any:
     """`tf.constant` without its dispatch. Naming a device, even an empty one, would take four times as long."""
     return ops.EagerTensor(array, None)
+
+
+def assign(variable: Any, number: float) -> None:
+    """Set a scalar variable, in a fraction of the time that `assign` takes for its checks."""
+    target = tf_variable(variable)
+    gen_resource_variable_ops.assign_variable_op(target.handle, tensor(np.array(number, target.dtype.as_numpy_dtype)))
 
 
 def view(tensor: Any) -> NDArray[Any]:

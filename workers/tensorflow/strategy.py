@@ -38,6 +38,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
         self._datasets = DistributedDatasets(self._connection, loop)
         super().__init__(private.Extended(self, loop, loop.scope.track))
         _route_keras(self.world_size)
+        private.route_keras()
         route_tuners()
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -55,7 +56,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
                 f"The model '{model.name}' was made outside the strategy's scope. "
                 "Build it under `with strategy.scope():`."
             )
-        if isinstance(given.x, Files) and (mode := self._mode.name) != "async":
+        if isinstance(given.x, Files) and (mode := self._mode.name) in ("bounded", "sync"):
             raise Unsupported(f'distribute_files in mode="{mode}"', "Give `fit` one Dataset of all the files.")
         if isinstance(given.validation_data, Files):
             raise Unsupported("distribute_files as validation_data", "Give it a Dataset of those files.")

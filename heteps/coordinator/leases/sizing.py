@@ -37,7 +37,8 @@ class BatchSizer:
         self._reference = model.reference
         self._sync = model.mode.name == "sync"
         self._bound = (model.mode.max_staleness or 0) * model.reference if model.mode.name == "bounded" else math.inf
-        self._cut = "free" if self._sync else model.batches
+        self._local = model.mode.name == "local"  # where a worker's speed shows in its number of steps
+        self._cut = "free" if self._sync else "given" if self._local and model.batches == "free" else model.batches
         self._groups: Mapping[str, WorkerGroup] = {}
         self._speeds: dict[str, float] = {}
         self._seconds: dict[str, list[float]] = {}  # of the workers whose speed is measured
@@ -53,6 +54,8 @@ class BatchSizer:
     def admit(self, groups: Mapping[str, WorkerGroup]) -> None:
         """Size the batches of these workers, which are all that there are now."""
         if groups.keys() != self._groups.keys():
+            if self._local:
+                groups = {name: group.model_copy(update={"speed": None}) for name, group in groups.items()}
             self._groups, self._away = groups, self._away if groups.keys() - self._away else set()
             self._resize({name: speed for name, speed in self._speeds.items() if name in groups})
 

@@ -2,6 +2,7 @@
 
 A takeover is the same as for a lost worker. The holder is fenced, the shards say what they lack of its lease, and that
 is leased again. The holder then joins again by itself. Meanwhile it is a straggler, which collectives do not wait for.
+In local mode a takeover would train steps twice, so only a worker that has stalled meets one.
 """
 
 import math
@@ -75,7 +76,10 @@ def take_over(job: Job, leases: LeaseTable, takers: list[Member], *, serving: bo
             expected = max(holding.steps * paces.seconds(worker.name), holding.examples / speed)
             rewind = _rewind_seconds(leases.waiting.get(fastest.incarnation, Reach()), holding)
             overdue = _overdue(job, worker, now - holding.since - rewind, expected, typical)
-            late = overdue or (not rewind and _outpaced(job, leases, worker, holding, speed))
+            if job.is_local:
+                late = overdue = overdue and _stalled(job, worker, now - holding.since, typical)
+            else:
+                late = overdue or (not rewind and _outpaced(job, leases, worker, holding, speed))
             fits = job.signature.mode.name != "sync" or job.sizer.allows(fastest.name, holding.lease.batch)
             if late and fits and worker is not fastest and leases.take_over(worker.incarnation, fastest.incarnation):
                 job.membership.renew(worker)
@@ -83,6 +87,22 @@ def take_over(job: Job, leases: LeaseTable, takers: list[Member], *, serving: bo
                 job.changed()
         elif worker.collective < leases.record.collective and not leases.has_heard(worker.incarnation):
             worker.straggler |= _overdue(job, worker, now, 0.0, typical)  # it has joined late, and is replaying
+
+
+def should_give_up(job: Job, leases: LeaseTable, worker: Member) -> bool:
+    """Whether a worker in local mode is to leave the rest of its file to a far faster one that is idle."""
+    paces, holding = job.sizer.paces, leases.holding(worker.incarnation)
+    idle = [other for other in job.membership.workers() if other.incarnation in leases.waiting]
+    if not (idle and holding and paces.typical):
+        return False
+    return _outpaced(job, leases, worker, holding, max(paces.speed(other.name) for other in idle))
+
+
+def _stalled(job: Job, worker: Member, elapsed: float, typical: Typical) -> bool:
+    """Whether a worker in local mode has long made no step, and has had no reply."""
+    pace = worker.statistics.pace
+    usual = typical.first + (pace.step_seconds + pace.round_seconds if pace else 0.0)
+    return min(elapsed, job.now - worker.active) > max(job.deadlines.lost, _CHIEF.factor * usual)
 
 
 def _rewind_seconds(reach: Reach, holding: Holding) -> float:

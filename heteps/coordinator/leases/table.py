@@ -57,7 +57,7 @@ class Holding(NamedTuple):
     """A lease in a worker's hands."""
 
     lease: Lease
-    held: Sequence[Range]  # of its earlier leases, whose gradients it has summed and not yet pushed
+    held: Sequence[Range]  # of its earlier leases, as in `RequestLease`
     steps: int  # that it is to make before it asks again
     since: float  # on the epoch's `TrainingClock`
 
@@ -72,7 +72,7 @@ class Holding(NamedTuple):
 
 
 class LeaseTable:
-    """The leases of an epoch in async mode, which are ranges of positions in the epoch's order.
+    """The leases of an epoch in async and local mode, which are ranges of positions in the epoch's order.
 
     It never takes a worker's word that a lease was pushed. When nothing is left to lease, the shards say what they
     have applied, and `settle` leases again whatever any of them lacks.
@@ -134,7 +134,7 @@ class LeaseTable:
         if request.sequence != self._sequences[holder]:
             return None
         if holder not in self.holders:
-            lease = self._files.pop(holder, None) or self._grant(holder, request, most)
+            lease = self._files.pop(holder, None) or self._grant(holder, request, most - request.queued)
             if not (lease := lease or (Lease((0, 0), self.batches[holder]) if request.held else None)):
                 self.waiting[holder] = request.reach
                 return None
@@ -207,6 +207,12 @@ class LeaseTable:
         self.keep_only(set())
         self._pool.clear()
 
+    def await_flush(self, takers: Iterable[int]) -> None:
+        """Keep the epoch from settling until each of these has asked for a lease, which it does after a flush."""
+        self.orphans = []  # that settling covers them
+        for taker in takers:
+            self.holders[taker] = Holding(Lease((0, 0), 1), (), 0, self.clock.seconds)
+
     def abandon(self) -> None:
         self.record.stopped = True
         self._pool.clear()
@@ -229,7 +235,11 @@ class LeaseTable:
 
     def _gaps(self, shards: Sequence[EpochReport], wanted: RangeSet) -> list[Range]:
         """What any shard lacks of `wanted`, to be leased again."""
-        lacking, anywhere = gaps([RangeSet(shard.applied.positions) for shard in shards], wanted), _anywhere(shards)
+        sets, anywhere = [RangeSet(shard.applied.positions) for shard in shards], _anywhere(shards)
+        tallied = [
+            RangeSet([*applied.positions, *applied.tallied]) for applied in (each.applied for each in shards[:1])
+        ]
+        lacking = gaps([*sets, *tallied, anywhere], wanted)  # the last two add no gap, but cut them at their edges
         for span in lacking:
             if anywhere.overlap(*span):
                 self._uneven.add(*span)
@@ -242,7 +252,7 @@ class LeaseTable:
 
     def _grant(self, holder: int, request: RequestLease, most: float) -> Lease | None:
         """At most the batches that the worker asks for, and fewer near the end, so that all finish together."""
-        if not self._pool or most < 1:
+        if not (self._pool and request.batches) or most < 1:
             return None
         start, batch = self._pool[0][0], self.batches[holder]
         if unit := self.signature.unit:
@@ -369,7 +379,7 @@ def _steps(lease: Lease) -> int:
 
 def _anywhere(shards: Sequence[EpochReport]) -> RangeSet:
     """The positions that at least one shard has applied."""
-    return RangeSet(positions for shard in shards for positions in shard.applied.positions)
+    return RangeSet(positions for shard in shards for positions in (*shard.applied.positions, *shard.applied.anywhere))
 
 
 def lease_table_for(model: ModelSignature, number: int, signature: EpochSignature, record: EpochRecord) -> LeaseTable:

@@ -41,6 +41,9 @@ class Member(Struct, dict=True, eq=False):
     node_ranks: NodeRanks | None = None
     stale: int = 0  # pushes that were refused, under this name
     not_finite: int = 0  # likewise, before this process
+    # In local mode, a worker's first incarnation whose unpushed steps still count. Others train the earlier ones again.
+    valid_from: int = 0
+    measured_bandwidth: float | None = None  # of a server, in bits a second
 
     def __post_init__(self) -> None:
         self.seen = 0.0
@@ -48,6 +51,7 @@ class Member(Struct, dict=True, eq=False):
         self.cut_off = False  # whether its last message said that it cannot reach a server
         self.connected = False  # whether its process keeps a connection to the coordinator alive
         self.reported = 0.0  # when its statistics last came
+        self.active = 0.0  # and when they last showed more activity
         self.told = False  # whether it has heard of the job's end
         self.collective = -1  # the last one that it has reached
         self.straggler = False  # collectives open without it, until it has caught up
@@ -109,9 +113,12 @@ class Membership(MembershipRecord):
         self._rank()
         return member
 
-    def renew(self, member: Member) -> None:
+    def renew(self, member: Member, *, keep_steps: bool = False) -> None:
+        """Give a member a new incarnation. With `keep_steps`, a worker in local mode is to push what it has trained."""
         self.incarnations += 1
         member.incarnation, member.state = self.incarnations, "joined"
+        if not keep_steps:
+            member.valid_from = member.incarnation
 
     def lose(self, member: Member) -> None:
         """Mark a member as lost. Before the job starts, its place is simply free again."""
@@ -203,12 +210,13 @@ class Membership(MembershipRecord):
                 Capacity(
                     server.name,
                     memory=own.memory or group.memory or own.machine_memory,
-                    bandwidth=own.bandwidth or group.bandwidth,
+                    bandwidth=own.bandwidth or group.bandwidth or server.measured_bandwidth,
                     share=own.share or group.share,
                     # A job on one machine uses no network card: it stands in for the cluster declared.
                     local_workers=workers[own.host] if len(hosts) > 1 else 0,
                     device=own.device or "cpu",
                     gpu_memory=own.gpu_memory,
+                    measured=bool(server.measured_bandwidth and not (own.bandwidth or group.bandwidth)),
                 )
             )
         return capacities

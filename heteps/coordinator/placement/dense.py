@@ -27,6 +27,7 @@ class Capacity:
     local_workers: int = 0  # workers that use this server's network card
     device: str = "cpu"
     gpu_memory: int | None = None  # with it, weights and optimizer state lie there, and only buffers in `memory`
+    measured: bool = False  # whether workers have measured the bandwidth, and no user has declared it
 
     @property
     def shard_memory(self) -> int:
@@ -54,6 +55,7 @@ class Reserve:
 
     snapshot: bool = False  # its shard, as it stood when a checkpoint began
     log: bool = False  # each worker's push, until the shard's backup has it
+    bases: bool = False  # each worker's base, for rounded replies in local mode
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,13 @@ class Placement:
         )
 
 
-def place(layout: Layout, servers: Sequence[Capacity], workers: int, reserve: Reserve | None = None) -> list[Placement]:
+def place(
+    layout: Layout,
+    servers: Sequence[Capacity],
+    workers: int,
+    reserve: Reserve | None = None,
+    smallest: int = SMALLEST_SHARD,
+) -> list[Placement]:
     """Cut every section among `servers` in proportion to their capacity, within their memory."""
     reserve = reserve or Reserve()
     costs = [(_arrays(section), _buffers(section, workers, reserve)) for section in layout.sections]
@@ -98,7 +106,7 @@ def place(layout: Layout, servers: Sequence[Capacity], workers: int, reserve: Re
     proportions, reasons = _proportions(servers, workers)
     limits = [server.times(stored, buffers) for server in servers]
     if not any(server.share for server in servers):
-        for index in _not_worth_a_trip(proportions, limits, layout.size):
+        for index in _not_worth_a_trip(proportions, limits, smallest / max(layout.size, 1)):
             proportions[index], reasons[index] = 0, "unused: the model is too small to be worth a round trip"
     fractions = _fill(proportions, limits)
 
@@ -136,7 +144,7 @@ def _arrays(section: Section) -> int:
 
 def _buffers(section: Section, workers: int, reserve: Reserve) -> int:
     """The bytes of buffers for each byte of a section: a gradient and a reply for each worker, and the reserve."""
-    return (2 + reserve.log) * workers * section.rule.pushed + reserve.snapshot * _arrays(section)
+    return (2 + reserve.log + reserve.bases) * workers * section.rule.pushed + reserve.snapshot * _arrays(section)
 
 
 def _proportions(servers: Sequence[Capacity], workers: int) -> tuple[list[float], list[str]]:
@@ -155,6 +163,7 @@ def _proportions(servers: Sequence[Capacity], workers: int) -> tuple[list[float]
         proportions.append(max(card - server.local_workers * each_worker, card / 100))
         reasons.append(
             f"bandwidth {show_bandwidth(card)}"
+            + " (measured)" * server.measured
             + ("" if server.bandwidth else " (none given: the lowest of the others)")
             + (f", shared with {server.local_workers} worker(s)" if server.local_workers else "")
         )
@@ -171,12 +180,12 @@ def _fill(proportions: Sequence[float], limits: Sequence[float]) -> list[float]:
     return fractions
 
 
-def _not_worth_a_trip(proportions: Sequence[float], limits: Sequence[float], size: int) -> list[int]:
-    """The servers to leave unused: the weakest, while their part is tiny and the others have room for it."""
+def _not_worth_a_trip(proportions: Sequence[float], limits: Sequence[float], least: float) -> list[int]:
+    """The servers to leave unused: the weakest, while their part is below the `least` and the others have room for it."""
     dropped = []
     total, room = sum(proportions), sum(limits)
     for index in sorted(range(len(proportions)), key=lambda i: (proportions[i], -i))[:-1]:
-        if size * proportions[index] / total >= SMALLEST_SHARD or room - limits[index] < 1:
+        if proportions[index] / total >= least or room - limits[index] < 1:
             break
         dropped.append(index)
         total, room = total - proportions[index], room - limits[index]

@@ -11,7 +11,7 @@ from msgspec import structs
 from heteps.config.job import JobConfig
 from heteps.config.units import show_bytes
 from heteps.coordinator.membership.members import Member, Membership
-from heteps.coordinator.placement import rows
+from heteps.coordinator.placement import fragments, rows
 from heteps.coordinator.placement.dense import Capacity, Placement, Reserve, place
 from heteps.errors import HetepsError
 from heteps.protocol.layout import Layout
@@ -65,6 +65,7 @@ class Plan(NamedTuple):
     routes: Sequence[Route] = ()
     summaries: Mapping[str, ServerPlacement] = {}  # by server
     server_set: Sequence[int] = ()  # the incarnations of the servers that it was made for
+    origin: int = 0  # the version at which the shards were built afresh or from a checkpoint, and not from other shards
 
     def held(self) -> Counter[str]:
         """Bytes by server."""
@@ -100,8 +101,11 @@ def make_plan(
     layout, capacities = Layout(signature.variables), membership.capacities(servers.values())
     # A sync round's sum is budgeted as one more worker's buffers.
     workers = max(len(membership.workers()), 1) + (signature.mode.name == "sync")
-    reserve = Reserve(snapshot=config.folder is not None, log=config.copies > 1)
+    is_local = signature.mode.name == "local"
+    reserve = Reserve(snapshot=config.folder is not None, log=config.copies > 1, bases=is_local)
     placer = partial(place, layout, workers=workers, reserve=reserve)
+    if is_local:  # no step waits for a round trip
+        placer = partial(placer, smallest=fragments.SMALLEST_BYTES)
     placements = placer(capacities)
     backups: Mapping[str, str] = {}
     if config.copies > 1 and len(servers) > 1:
@@ -112,8 +116,12 @@ def make_plan(
         if placement.bytes or held.tables:
             backup = Holder.of(servers[backups[name]]) if backups else None
             routes.append(Route(placement.extents, placement.bytes, Holder.of(servers[name]), backup))
+    if is_local:
+        cut = fragments.cut(layout, [route.extents for route in routes])
+        routes = [routes[each.part]._replace(extents=each.extents, bytes=each.bytes) for each in cut]
     summaries = {c.name: replace(p, capacity=c).summary() for c, p in zip(capacities, placements, strict=True)}
     plan = Plan(version, version, model, routes, summaries, [server.incarnation for server in servers.values()])
+    plan = plan._replace(origin=held.plan.origin)
     return with_rows(plan, capacities, held) if held.tables else plan
 
 

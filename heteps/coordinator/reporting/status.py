@@ -41,6 +41,7 @@ def describe(job: Job, missing: str | None, epochs_from: int, *, history: bool) 
         plan=plan.version,
         reference_batch=job.signature.reference if sizes else None,
         mode=job.signature.mode.name,
+        mode_reason=job.choice.reason or None if job.choice and job.choice.collective == job.model else None,
         coordinator=leader.name if leader else None,
         copies=min((len(route.holders) for route in plan.routes), default=job.config.copies),
         servers=[_server(job, server, server.name in heard, training) for server in servers],

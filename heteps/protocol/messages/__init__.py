@@ -5,7 +5,7 @@
 
 from typing import Any, TypeVar, get_args
 
-from heteps.protocol.messages import commands, files, leases, members, raft, shards, training
+from heteps.protocol.messages import commands, files, leases, local, members, raft, shards, training
 from heteps.protocol.messages.base import Message
 
 
@@ -16,7 +16,7 @@ def reply_type(kind: type) -> Any:
 
 REQUESTS: list[type[Message[Any]]] = [
     kind
-    for module in (commands, files, leases, members, raft, shards, training)
+    for module in (commands, files, leases, local, members, raft, shards, training)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Message) and kind.__module__ == module.__name__
     if not isinstance(reply_type(kind), TypeVar)

@@ -25,6 +25,9 @@ class AppliedState(Struct):
     positions: list[Range] = []
     inexact: int = 0  # examples that may not be those that their positions stand for
     carried: int = 0  # examples whose gradient a worker holds over to the next epoch, as Keras's accumulation does
+    # In local mode a shard may be built from several that disagree. `positions` are then those that all of them had.
+    tallied: list[Range] = []  # those that are in the counts and the metrics
+    anywhere: list[Range] = []  # those that any had
 
 
 class TableState(Struct):
@@ -112,6 +115,7 @@ class PausePushes(Struct, tag=True):
     """A command to hold pushes beyond some marks, and to report each shard's state."""
 
     allowed: Marks = {}
+    cut: int = 0  # in local mode, a worker's changes pass until it has flushed for this cut
 
 
 class ResumePushes(Struct, tag=True):

@@ -14,7 +14,7 @@ from heteps.protocol.messages.base import Amount, Count, Message, Range
 class Lease(Struct, tag=True):
     """A range of positions in an epoch's order, which one worker is to train on.
 
-    An empty one tells a worker that holds a partial sum of gradients that no more batches come for it.
+    An empty one tells a worker that holds unpushed batches that no more come for it.
     """
 
     range: Range
@@ -24,6 +24,7 @@ class Lease(Struct, tag=True):
     lone: bool = False  # one worker at the reference batch: even a short batch takes a full step, as in Keras
     counted: int = 0  # the examples that count towards the job's iterations, when the shards last said
     uneven: bool = False  # some shards have it already, so no push may cover both it and other positions
+    give_up: bool = False  # in local mode: the worker is to leave the rest of its file to a faster one that is idle
 
 
 class EpochResult(Struct, tag=True):
@@ -62,8 +63,9 @@ class RequestLease(Message[Lease | EpochResult | Superseded]):
     seconds: Sequence[Amount] = ()
     first: bool = False  # whether those are the worker's first, which may include compiling
     rest: Count | None = None  # where it is in a file that it has not finished. It gets the rest of that again
-    held: Sequence[Range] = ()  # what it has computed and not yet pushed, under gradient accumulation
+    held: Sequence[Range] = ()  # what it keeps of its earlier leases, since not every shard has that yet
     reach: Reach = Reach()
+    queued: Count = 0  # the steps that it has yet to make of those. A worker in local mode asks ahead
 
 
 class Drawn(NamedTuple):

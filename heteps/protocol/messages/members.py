@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from heteps.protocol.messages.base import Ack, Amount, Count, Logs, Message, R, Range, Text
+from heteps.protocol.messages.local import Fleet, Pace
 from heteps.protocol.messages.training import ModelSignature
 from heteps.protocol.status import Status
 from heteps.tables.spec import Table
@@ -57,6 +58,8 @@ class Statistics(Struct, omit_defaults=True):
     activity: Count = 0  # of a worker. While it grows, those who wait for this worker go on waiting
     logs: Logs = {}
     links: dict[str, str] = {}  # the kind of each, by server
+    pace: Pace | None = None  # in local mode, once it has timed a step
+    flushed: Count = 0  # the last cut that it has flushed for
     plan: Count = 0  # of a server, as are the fields below
     bytes: Count = 0
     table_bytes: Count = 0
@@ -99,6 +102,7 @@ class Joined(ServerList):
     device: str  # that a server is to use
     position: Position
     is_chief: bool
+    valid_from: int  # as in the coordinator's `Member`
 
 
 class Join(Report[Joined]):
@@ -112,6 +116,7 @@ class Heard(ServerList):
     """The reply to `Heartbeat`."""
 
     chief: int | None  # the worker's incarnation, if it is the chief
+    fleet: Fleet | None = None  # in local mode
 
 
 class Heartbeat(Report[Heard]):
@@ -153,6 +158,7 @@ class RoutingTable(Struct):
     shards: list[ShardAddress]
     progress: int
     retained: list[int]  # the earlier models whose weights `FetchRetained` can give
+    origin: int  # as in the coordinator's `Plan`
 
 
 class GetRoutes(Message[RoutingTable]):

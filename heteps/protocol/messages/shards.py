@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from heteps.protocol.messages.base import Ack, Context, Count, Message, Range, Text
+from heteps.protocol.messages.local import PushChange
 
 Examples = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -78,6 +79,7 @@ class Pull(Message[Clocks]):
     """A read of the true weights or of optimizer state, with one offset into the shard for each buffer."""
 
     offsets: Sequence[Offset]
+    as_base: bool = False  # whether the shard is to keep the weights as the worker's base, for rounded replies
 
 
 class Assign(Message[Clocks]):
@@ -111,7 +113,7 @@ class Replicate(Message[Ack]):
 
     index: Count
     sender: Context  # of the write
-    write: Push | Assign | AssignRows | None = None
+    write: Push | PushChange | Assign | AssignRows | None = None
     settle: int | None = None  # an epoch that the primary has reported on
 
 

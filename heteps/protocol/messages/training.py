@@ -18,7 +18,7 @@ ChiefTask = Literal["weights", "logs", "value"]  # the first writes to the shard
 class Mode(Struct, frozen=True):
     """How far workers may drift apart, and what the servers do about stale pushes."""
 
-    name: Literal["async", "bounded", "sync"] = "async"
+    name: Literal["async", "bounded", "sync", "local", "auto"] = "async"  # a model is never declared with "auto"
     correction: str = "full"
     max_staleness: Amount | None = None  # in bounded mode, in reference batches
 

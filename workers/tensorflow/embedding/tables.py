@@ -89,6 +89,17 @@ def proxies_among(variables: Iterable[Any]) -> dict[int, TableProxy]:
     return {at: proxy for at, variable in enumerate(variables) if (proxy := BY_ANCHOR.get(id(tf_variable(variable))))}
 
 
+def uses_tables(connection: Connection, variables: Iterable[Any]) -> bool:
+    """Whether a model with these variables has tables, or the job still holds those of an earlier one."""
+
+    def held() -> bool:
+        return any(proxy.connection is connection for proxy in BY_ANCHOR.values())
+
+    if held():
+        gc.collect()
+    return held() or bool(proxies_among(variables))
+
+
 def look_up(uses: Sequence[tuple[TableProxy, Keys]]) -> list[Floats]:
     """A row for each id of each use. Each key of a table is fetched once, and all tables together."""
     proxies = list(dict.fromkeys(proxy for proxy, _ in uses))

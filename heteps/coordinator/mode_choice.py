@@ -1,0 +1,127 @@
+"""The choice between async and local mode, from the step and link times that the workers have measured.
+
+Workers first wait for each other, so that all measure at once, and then bring their measurements. The choice stands
+for the whole job: a worker that comes late or resumes gets the mode that the model was declared with.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from heteps.config.units import show_bytes
+from heteps.coordinator.job import Job
+from heteps.coordinator.membership.members import Member
+from heteps.errors import listed
+from heteps.protocol.messages.local import Choice, ChooseMode, Chosen, Measurement
+from heteps.protocol.messages.training import ModelSignature
+
+# Async mode learns about as much from an example as one machine does. In local mode, n workers learn about
+# n to the power of minus this as much.
+LOCAL_LOSS = 0.3
+CLEAR_GAIN = 1.2  # that local mode must promise over async mode
+LEAST_EXCHANGE_SECONDS = 0.005  # a shorter one is lost in the noise of a busy machine
+_NOTICEABLE = 0.1  # of a step: with a shorter exchange the links do not matter to placement
+_ALIKE = 1.5  # links whose rates differ by less count as equal, since a probe is short
+
+
+def choose(job: Job, worker: Member, message: ChooseMode) -> Choice | None:
+    """The mode, or the signal to measure. None means that other workers have yet to come."""
+    number = message.collective
+    if job.rollback:
+        return None
+    if known := _known(job, number):
+        return known
+    entry = number, message.measurement
+    last = job.measurements.get(worker.info.instance_id)
+    is_new = last is None or last[0] < number or (last[1] is None and entry[1] is not None)
+    if is_new:
+        job.measurements[worker.info.instance_id] = entry
+    if _awaited(job, message):
+        return None
+    job.changes += is_new
+    if message.measurement is None:
+        return Choice(number)
+    measured = [each for at, each in job.measurements.values() if at == number and each]
+    job.choice, job.measurements = _decide(job, number, measured), {}
+    job.changed()
+    return job.choice
+
+
+def awaited(job: Job, message: ChooseMode) -> str:
+    """In words, which workers a parked request is waiting for."""
+    what = "measure their steps and links" if message.measurement else "reach the same point of the script"
+    return f"{listed(worker.name for worker in _awaited(job, message)) or 'the workers'} to {what}"
+
+
+def _awaited(job: Job, message: ChooseMode) -> list[Member]:
+    """One that has gone to the collective itself has another script, and the collective will say so."""
+
+    def has_come(worker: Member) -> bool:
+        number, measurement = job.measurements.get(worker.info.instance_id, (-1, None))
+        return number == message.collective and bool(measurement or not message.measurement)
+
+    return [w for w in job.membership.workers() if w.collective < message.collective and not has_come(w)]
+
+
+def _known(job: Job, number: int) -> Choice | None:
+    if number >= len(job.collectives):
+        return job.choice if job.choice and job.choice.collective == number else None
+    signature, source = job.collectives[number].signature, job.collectives[number].checkpoint
+    mode: Chosen = "local" if isinstance(signature, ModelSignature) and signature.mode.name == "local" else "async"
+    if job.choice and (job.choice.collective, job.choice.mode) == (number, mode):
+        return job.choice
+    known = Choice(number, mode, f"Training in {mode} mode, as {source or 'the job'} does.")
+    job.choice = known if number == job.model else job.choice
+    return known
+
+
+def _decide(job: Job, number: int, measured: Sequence[Measurement]) -> Choice:
+    servers = {server.info.address: server for server in job.membership.servers()}
+    cards = _cards(measured, list(servers))
+    exchanges = [_exchange_seconds(each, cards) for each in measured]
+    timed = [
+        (each.step_seconds, seconds) for each, seconds in zip(measured, exchanges, strict=True) if each.step_seconds
+    ]
+    required = next((each for each in measured if each.required), None)
+    gain = _gain(timed) if timed and max(exchanges) >= LEAST_EXCHANGE_SECONDS else 0.0
+    mode = (required and required.required) or ("local" if gain > CLEAR_GAIN else "async")
+    if mode == "local" or any(seconds > _NOTICEABLE * step for step, seconds in timed):
+        remote = {address for each in measured for address, link in each.links.items() if not link.loopback}
+        for address in remote & servers.keys():
+            servers[address].measured_bandwidth = float(f"{8 * cards[address]:.2g}")
+    if required and not required.because:
+        return Choice(number, mode)
+    if not any(each.links for each in measured):
+        times = "the workers share memory with the servers"
+    else:
+        times = f"an exchange of the {show_bytes(measured[0].size)} of weights takes {_time(max(exchanges))}"
+        times += f", and a step {_time(min(timed)[0])}" if timed else ""
+    if required is None:
+        return Choice(number, mode, f"Training in {mode} mode, since {times}.")
+    reason = f"Training in {mode} mode, since {required.because}."
+    if mode == "async" and gain > CLEAR_GAIN:
+        reason += f' mode="local" would be about {gain:.1f} times as fast: {times}.'
+    return Choice(number, mode, reason)
+
+
+def _cards(measured: Sequence[Measurement], addresses: Sequence[str]) -> dict[str, float]:
+    """Each server's bytes a second: the best that a worker has seen. One that none has measured counts as the best."""
+    best = {a: max((each.links[a].rate for each in measured if a in each.links), default=0.0) for a in addresses}
+    fastest = max(best.values(), default=0.0) or 1.0
+    return {address: rate if 0 < rate * _ALIKE < fastest else fastest for address, rate in best.items()}
+
+
+def _exchange_seconds(worker: Measurement, cards: Mapping[str, float]) -> float:
+    """The time of a push and its reply in async mode, where each server has a part in proportion to its card."""
+    links, total = {address: link for address, link in worker.links.items() if address in cards}, sum(cards.values())
+    crossing = sum(worker.size * cards[address] / total / link.rate for address, link in links.items())
+    return 2 * crossing + max((link.round_trip for link in links.values()), default=0.0)
+
+
+def _gain(timed: Sequence[tuple[float, float]]) -> float:
+    """Local mode's speed at equal quality over async mode's, from each worker's seconds of a step and an exchange."""
+    speed = sum(1 / step for step, _ in timed)
+    workers = speed**2 / sum(1 / step**2 for step, _ in timed)
+    return float(speed * workers**-LOCAL_LOSS / sum(1 / (step + exchange) for step, exchange in timed))
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{float(f'{1000 * seconds:.2g}'):g} ms"

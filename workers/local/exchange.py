@@ -1,0 +1,266 @@
+"""A worker's exchange in local mode: what it does between two steps, so that it never waits for the network.
+
+The method is that of local SGD (Stich, "Local SGD Converges Fast and Communicates Little", 2018), with fragments
+exchanged in turn while training goes on (Douillard et al., "Streaming DiLoCo with overlapping communication", 2025).
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from heteps.errors import Fenced, Moved, NotFinite
+from heteps.protocol.effects import Coroutine, Event, WaitFor
+from heteps.protocol.messages.base import Range, Request
+from heteps.protocol.messages.local import Changed, GetSequence, PushChange
+from heteps.protocol.rounding import EXACT
+from heteps.workers.exchange import MOST_NOT_FINITE, Update
+from heteps.workers.leases import Batch
+from heteps.workers.local.fragment import Fragment, Stage
+from heteps.workers.local.lanes import Lanes
+from heteps.workers.local.pacing import Pacing
+from heteps.workers.local.progress import Progress
+from heteps.workers.local.replica import Replica
+from heteps.workers.local.steps import StepLog
+from heteps.workers.meter import EXCHANGE
+from heteps.workers.worker import Worker
+
+_POLL_SECONDS = 0.5
+
+
+class LocalExchange:
+    """The traffic of one declared model between a replica and the shards. Lanes carry it, and have the deadlines.
+
+    The replica must hold what the worker's weights buffer does when this starts, and after any pull into that buffer.
+    """
+
+    def __init__(self, worker: Worker, replica: Replica) -> None:
+        self._worker, self._session, self._exchange, self._replica = worker, worker.session, worker.exchange, replica
+        self._client, self._buffers = worker.session.client, worker.exchange.buffers
+        self.progress = Progress()
+        self.stopping = False  # whether the script has stopped the epoch, perhaps because its loss is NaN
+        self._log, self._fragments = StepLog(), list[Fragment]()
+        self._cut_from: tuple[int, list[Sequence[Range]]] = 0, []  # the origin and the extents of those fragments
+        self._turn = 0  # the fragment that is read next
+        self._cut = self._cut_at = 0  # the last cut that it has read all fragments for, and at which step
+        self._not_finite = 0  # times in this epoch
+        self._changed, self._worked = Event(), 0.0
+
+    def start(self) -> Coroutine[None]:
+        session, exchange = self._session, self._exchange
+        self._pacing = Pacing(exchange.compression, self._worker.links.round_seconds(self._buffers.layout.pushed_size))
+        self._lanes = lanes = Lanes(session, self._pacing, self._on_reply, self._on_change)
+        lanes.model_bytes = self._buffers.layout.pushed_size
+        self._worker.local, session.on_cut = self, lanes.wake
+        yield from lanes.routes.follow(exchange.routes.model)
+        self._make_fragments(0)
+        lanes.resume()
+
+    def close(self) -> None:
+        self._lanes.close()
+        self._worker.local = self._session.on_cut = self._session.statistics.pace = None
+
+    @property
+    def held(self) -> list[Range]:
+        """The positions that this worker has trained, and that some shard lacks."""
+        return self._log.positions()
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether `recover` has something to do."""
+        return self._lanes.halted or self._lanes.incarnation != self._client.incarnation
+
+    @property
+    def fenced(self) -> bool:
+        return self._lanes.fenced or self._lanes.incarnation != self._client.incarnation
+
+    def begin_epoch(self, position: int = 0) -> None:
+        self.progress, self.stopping, self._not_finite = Progress(position), False, 0
+
+    def after_step(self, update: Update, batch: Batch | None = None) -> Coroutine[None]:
+        """Count a step, merge the replies that have come, and read the fragments that are due."""
+        session, meter, pacing = self._session, self._session.meter, self._pacing
+        self._client.check()
+        if self._is_flushed:  # so that a rollback knows that it undoes something
+            session.statistics.pushes += 1
+            self._lanes.incarnation = self._client.incarnation if batch is None else self._lanes.incarnation
+        self._log.add(update, batch)
+        self.progress.add(batch.size * update.counts if batch else update.step_examples or update.examples)
+        meter.pushed(update.examples, 0.0)
+        phase = meter.enter(EXCHANGE)
+        seconds, self._worked = max(meter.worked - self._worked, 0.0), meter.worked
+        pacing.note_step(seconds, update.examples)
+        session.statistics.pace, self.progress.share = pacing.pace, session.fleet.share
+        session.statistics.activity += 1
+        if batch is None:  # a trainer mends faults before it takes a batch
+            yield from self.recover()
+        self._merge()
+        due = pacing.due(seconds, session.fleet, len(self._fragments))
+        self._exchange.rounds = pacing.bits != EXACT
+        if session.fleet.cut > self._cut:  # all must be read at one step, so it first lets those in flight come back
+            due = len(self._fragments) * all(each.stage is Stage.IDLE for each in self._fragments)
+        self._read(0 if self._lanes.queue else due)
+        meter.enter(phase)
+
+    def flush(self) -> Coroutine[None]:
+        """Wait until every shard has all of this worker's steps."""
+        phase = self._session.meter.enter(EXCHANGE)
+        while not self._is_flushed:
+            yield from self.recover()
+            self._merge()
+            self._read(len(self._fragments), reply=False)
+            if not self._is_flushed:
+                yield from self._wait()
+        self._merge()
+        self._session.meter.enter(phase)
+
+    def pull(self) -> Coroutine[None]:
+        """Flush, and go on from the true weights."""
+        yield from self.flush()
+        yield from self._exchange.pull(frozen=False)
+        self._replica.load()
+
+    def recover(self) -> Coroutine[None]:
+        """Mend what has halted the lanes: a fence, a new plan, or weights that are not finite."""
+        lanes, session = self._lanes, self._session
+        if not self.disturbed:
+            return
+        lanes.halted = True
+        while lanes.carrying:
+            yield from self._wait()
+        if lanes.error:
+            raise lanes.error
+        if lanes.fenced and lanes.incarnation == self._client.incarnation:
+            yield from self._exchange.rejoin()
+        while True:
+            yield from lanes.routes.refresh()
+            origin, extents = self._shards()
+            # A rollback that the script goes on from undoes only leased steps.
+            is_undone = origin != self._cut_from[0] and bool(self.held)
+            is_void = lanes.incarnation < session.valid_from or is_undone or not extents
+            if is_void or lanes.not_finite:
+                return (yield from self._start_over(keep_positions=self.stopping and not is_void))
+            if (origin, extents) == self._cut_from:
+                return lanes.resume()
+            with suppress(Moved):
+                try:
+                    return (yield from self._follow_move())
+                except Fenced:
+                    yield from self._exchange.rejoin()
+
+    @property
+    def _is_flushed(self) -> bool:
+        return all(each.pushed_at == self._log.count for each in self._fragments)
+
+    def _wait(self) -> Coroutine[None]:
+        self._client.check()
+        yield WaitFor(self._changed, _POLL_SECONDS)
+
+    def _merge(self) -> None:
+        for fragment in self._fragments:
+            if fragment.stage is Stage.REPLIED:
+                self._copy(fragment, self._replica.add)
+                fragment.stage = Stage.IDLE
+
+    def _read(self, most: int, *, reply: bool = True) -> None:
+        """Read the next fragments that are idle and have steps to push, and queue them."""
+        fragments, fleet, bits, log = self._fragments, self._session.fleet, self._pacing.bits, self._log
+        in_turn = fragments[self._turn :] + fragments[: self._turn] if most else []
+        chosen = [each for each in in_turn if each.stage is Stage.IDLE and each.read_at < log.count][:most]
+        for fragment in chosen:
+            self._copy(fragment, self._replica.read)
+            examples, step_examples, epoch, trained = log.since(fragment.read_at, metrics=not fragment.shard)
+            fragment.push = push = PushChange(
+                log.count, self._cut, fleet.share, fleet.workers, examples, step_examples, fragment.clock, bits, "none"
+            )
+            push.epoch, push.trained = epoch, trained
+            if reply:
+                push.reply = "exact" if bits == EXACT or fragment.lacks_base else "rounded"
+            fragment.stage, fragment.read_at, self._turn = Stage.READ, log.count, fragment.shard + 1
+            self.progress.note_read(fragment.shard)
+        if chosen:
+            self._lanes.queue.extend(chosen)
+            self._note_cut()
+            self._lanes.wake()
+
+    def _copy(self, fragment: Fragment, copy: Callable[[int, int], None]) -> None:
+        started = self._client.now()
+        for start, stop in fragment.ranges:
+            copy(start, stop)
+        self._pacing.note_copy(self._client.now() - started)
+
+    def _on_reply(self, fragment: Fragment, reply: Changed) -> None:
+        push, session = fragment.push, self._session
+        fragment.pushed_at, fragment.clock = push.sequence, reply.clock
+        if push.reply != "none":
+            fragment.lacks_base = not reply.replied
+        self._log.forget(min(each.pushed_at for each in self._fragments))
+        self.progress.hear(fragment.shard, reply.clock if push.epoch is None else reply.counted)
+        session.pushed, session.statistics.pushes = True, max(session.statistics.pushes, reply.pushes)
+        if not fragment.shard:
+            session.meter.note_staleness(reply.staleness)
+
+    def _on_change(self) -> None:
+        self._note_cut()
+        self._changed.set()
+
+    def _note_cut(self) -> None:
+        """Take part in a cut if all fragments were last read at one step, and say so once the shards have them."""
+        session, fragments = self._session, self._fragments
+        if session.fleet.cut > self._cut and len({each.read_at for each in fragments}) <= 1:
+            self._cut, self._cut_at = session.fleet.cut, fragments[0].read_at if fragments else 0
+        if all(each.pushed_at >= self._cut_at for each in fragments):
+            session.note_flushed(self._cut)
+
+    def _shards(self) -> tuple[int, list[Sequence[Range]]]:
+        return self._lanes.routes.origin, [shard.extents for shard in self._lanes.routes.shards]
+
+    def _make_fragments(self, steps: int) -> None:
+        """Cut the model as the plan does, where every shard has this worker's steps up to that one."""
+        clocks = [each.clock for each in self._fragments] or [each[0] for each in self._exchange.clocks]
+        self._cut_from = self._shards()
+        self._fragments = [
+            Fragment(shard, self._buffers, extents, steps, min(clocks, default=0))
+            for shard, extents in enumerate(self._cut_from[1])
+        ]
+        self._turn = self._session.position.rank * len(self._fragments) // self._session.position.world_size
+        self._lanes.queue.clear()
+        self._log.forget(steps)
+
+    def _follow_move(self) -> Coroutine[None]:
+        """The shards have moved at a cut, so all have the same steps. Those after it are pushed again."""
+        routes = self._lanes.routes
+        steps = (yield from routes.send({0: Request(GetSequence(), routes.context(0))}))[0]
+        self._merge()
+        for fragment in self._fragments:
+            if fragment.stage is Stage.PACKED and fragment.read_at > steps:
+                fragment.retract()
+        self._make_fragments(max(steps, min(each.pushed_at for each in self._fragments)))
+        self._lanes.resume()
+
+    def _start_over(self, *, keep_positions: bool) -> Coroutine[None]:
+        """Drop the steps that are not pushed, and take the true weights. The job then trains their examples again.
+
+        Every shard gets a push with no change, by which they agree again on this worker's last step.
+        """
+        lanes, log = self._lanes, self._log
+        if lanes.not_finite:
+            self._note_not_finite(lanes.not_finite)
+        self._make_fragments(min(each.pushed_at for each in self._fragments) if keep_positions else log.count)
+        log.add(Update(None, 0), None)
+        lanes.resume()
+        yield from self._exchange.pull(frozen=False)
+        self._replica.load()
+        self.progress.restart()
+        self._read(len(self._fragments), reply=False)
+
+    def _note_not_finite(self, name: str) -> None:
+        self._replica.mend()
+        if self.stopping:
+            return
+        self._not_finite += 1
+        self._session.statistics.not_finite += 1
+        what = f"The steps of {self._client.who} have left NaN or infinity in {name}, so they were not pushed."
+        if self._not_finite >= MOST_NOT_FINITE:
+            raise NotFinite(
+                f"{what} It has happened {MOST_NOT_FINITE} times. Check the data, or lower the learning rate."
+            )
+        self._client.say(f"{what} It goes on from the servers' weights.")

@@ -1,0 +1,88 @@
+"""How often a worker exchanges its weights in local mode, and to how many bits it rounds them."""
+
+from heteps.protocol.messages.local import Fleet, Pace
+from heteps.protocol.rounding import EXACT, Bits
+
+ROUND_STEPS = 5  # of the fastest worker: the shortest round
+MOST_COST = 0.04  # of a worker's time, for reading and merging weights
+LONE_ROUND_SECONDS = 1.0  # a job's only worker pushes just so that little is lost with it
+_REQUEST_SECONDS = 2e-4  # for which each push takes the interpreter from the steps
+_FULL, _FREE = (
+    0.8,
+    0.4,
+)  # of a round that the link is busy for: above the one fewer bits are taken, below the other more
+_WIDTHS: tuple[Bits, ...] = (EXACT, 8, 4)
+_BITS: dict[str, Bits] = {"none": EXACT, "bf16": 16, "int8": 8}  # of HETEPS_COMPRESSION
+_MEMORY = 20  # samples of a running mean
+_OUTLIER = 4  # times the mean, such as a step that was traced again
+
+
+class _Mean:
+    """A running mean that one long sample cannot upset."""
+
+    def __init__(self) -> None:
+        self.value, self._count = 0.0, 0
+
+    def add(self, sample: float) -> None:
+        self._count = min(self._count + 1, _MEMORY)
+        self.value += (min(sample, _OUTLIER * self.value or sample) - self.value) / self._count
+
+
+class Pacing:
+    """The schedule of one worker's pushes, from the times of its steps, of its copies and of its link.
+
+    A *round* is one push of every fragment. `link_seconds` is a first guess of what an exact one takes on the link.
+    """
+
+    def __init__(self, compression: str | None, link_seconds: float) -> None:
+        self.bits: Bits = _BITS[compression] if compression else EXACT
+        self._is_set, self._link_seconds = bool(compression), link_seconds
+        self._step, self._examples, self._copy = _Mean(), _Mean(), _Mean()
+        self._credit = 0.0  # the fragments that are due
+        self._in_flight, self._since = 0, 0.0
+        self._busy = self._carried = self._rounds = 0.0  # seconds, exact rounds and rounds, since the link was judged
+
+    @property
+    def pace(self) -> Pace | None:
+        if not (self._step.value > 1e-9 and self._examples.value):
+            return None
+        return Pace(self._step.value, self._examples.value, self._link_seconds * self.bits / EXACT)
+
+    def note_step(self, seconds: float, examples: int) -> None:
+        if seconds > 0 and examples:
+            self._step.add(seconds)
+            self._examples.add(examples)
+
+    def note_copy(self, seconds: float) -> None:
+        """Take the time of reading one fragment, or of merging one."""
+        self._copy.add(seconds)
+
+    def due(self, seconds: float, fleet: Fleet, fragments: int) -> int:
+        """How many fragments are to be read after a step of so many seconds. What the link cannot take is forgone."""
+        wanted = ROUND_STEPS * (fleet.step_seconds or self._step.value)
+        affordable = fragments * (2 * self._copy.value + _REQUEST_SECONDS) / MOST_COST
+        round_seconds = max(wanted, affordable, LONE_ROUND_SECONDS * (fleet.workers == 1))
+        self._choose_bits(round_seconds, lone=fleet.workers == 1)
+        due, self._credit = divmod(self._credit + fragments * seconds / round_seconds, 1)
+        return int(due)
+
+    def note_sent(self, now: float) -> None:
+        self._advance(now, 1)
+
+    def note_answered(self, now: float, part: float, bits: Bits) -> None:
+        """Take the end of an exchange of that `part` of the model."""
+        self._advance(now, -1)
+        self._rounds, self._carried = self._rounds + part, self._carried + part * bits / EXACT
+        if self._rounds >= 1:
+            self._link_seconds += (self._busy / self._carried - self._link_seconds) / 2
+            self._busy = self._carried = self._rounds = 0.0
+
+    def _advance(self, now: float, change: int) -> None:
+        self._busy += now - self._since if self._in_flight else 0.0
+        self._in_flight, self._since = self._in_flight + change, now
+
+    def _choose_bits(self, round_seconds: float, *, lone: bool) -> None:
+        """The most bits that the link has time for. A lone worker rounds nothing, and so equals plain training."""
+        if not self._is_set:
+            load = 0.0 if lone else self._link_seconds / round_seconds / EXACT
+            self.bits = next((b for b in _WIDTHS if load * b <= (_FREE if b > self.bits else _FULL)), _WIDTHS[-1])
