@@ -157,11 +157,5 @@ class Clock:
         rate_scale = 1 / max(1.0, staleness) if self.correction == "divide" else 1.0
         return Step(rate, size, staleness, 0.0, time, rate_scale)
 
-    def advance_local(self, examples: int, pulled_at: int, share: float, workers: float) -> Step:
-        """Count a change of local mode, which holds the steps of so many examples."""
-        staleness, time = max(self._staleness(pulled_at), 0.0), self.iterations + self.examples / self.reference
-        self.examples += examples
-        return Step(0.0, examples / self.reference, staleness, 0.0, time, share=share, workers=workers)
-
     def _staleness(self, pulled_at: int) -> float:
         return (self.examples - pulled_at) / self.reference

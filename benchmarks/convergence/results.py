@@ -11,12 +11,14 @@ from statistics import mean
 
 import numpy as np
 
-from benchmarks.convergence.fleets import STEP_SECONDS
+from benchmarks.convergence.fleets import FLEETS, STEP_SECONDS
 from benchmarks.convergence.speedup import LENGTHS, Curve, equivalent_length, speed_up
 from benchmarks.convergence.trial import Outcome, Reading, Trial
 from benchmarks.convergence.workloads import MODELS, Workload
 from heteps import optimizers
+from heteps.optimizers.outer import Outer, local_step
 from heteps.optimizers.staleness import Clock
+from heteps.workers.local.pacing import ROUND_STEPS
 
 TrainAll = Callable[[list[Trial]], Iterable[tuple[Trial, Outcome]]]
 
@@ -73,6 +75,8 @@ class Results:
 
     def _path(self, trial: Trial) -> Path:
         rule = f"rule-{rule_digest(trial.workload.optimizer_class[0])}" if trial.stale else "baselines"
+        if FLEETS[trial.fleet].crossing:
+            rule = f"outer-{outer_digest()}"
         return self._folder / rule / f"{trial.name}.json"
 
 
@@ -92,5 +96,18 @@ def rule_digest(optimizer: str) -> str:
             for number, gradient in enumerate(random.normal(size=(20, 4)).astype(np.float32)):
                 step = clock.advance(1 + number % 8, clock.examples - random.randint(8 * lag), 0.1 / (1 + number))
                 rule.apply(step._replace(ahead=bool(number % 5)), scalars, weights, state[2:], gradient, reply)
+                digest.update(state.tobytes())
+    return digest.hexdigest()[:12]
+
+
+def outer_digest() -> str:
+    """Likewise for the outer rule of local mode, with the length of a round."""
+    random, digest = np.random.RandomState(0), hashlib.sha256(str(ROUND_STEPS).encode())
+    for workers in (1.5, 8):
+        for grown in (0, 100, 10_000):
+            clock, (weights, reply, *_) = Clock(4, 0, 0, 1000, grown=grown), (state := np.zeros((3, 4), np.float32))
+            for number, change in enumerate(random.normal(size=(20, 4)).astype(np.float32)):
+                step = local_step(clock, 1 + 4 * number, clock.examples - random.randint(400), 1 / workers, workers)
+                Outer().apply(step, [], weights, state[2:], change, reply)
                 digest.update(state.tobytes())
     return digest.hexdigest()[:12]

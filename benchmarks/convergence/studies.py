@@ -1,7 +1,7 @@
 """The studies of the convergence benchmark. Each trains what it lacks, and reports on the given workloads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 from statistics import stdev
@@ -15,6 +15,8 @@ from benchmarks.convergence.workloads import OTHER_OPTIMIZERS, Workload
 from benchmarks.report import Report, Target
 
 LEAST_SPEED_UP = {"lab": 2.1, "equal8": 5.5, "equal16": 8.0, "mixed8": 2.1}
+LEAST_ON_A_NETWORK = {"lab_10": 1.7, "equal8_10": 3.5, "giant_10": 0.95, "thin_10": 0.95}
+LEAST_ON_OTHER_NETWORKS = dict.fromkeys(["lab_50", "equal2_10", "equal16_10", "mixed8_10"], 0.95)
 LEAST_OF_SYNC = 0.9
 LEAST_SPREADS = 3  # by which half a run must be worse than a whole one. On a flatter curve, noise is any speed-up
 HIGH_RATE = 3
@@ -44,11 +46,19 @@ def curves(results: Results, workloads: Workloads) -> Report:
 
 def speed_ups(results: Results, workloads: Workloads) -> Report:
     """The main table."""
-    report = _speed_ups("Speed-up at equal quality", results, workloads, list(LEAST_SPEED_UP))
-    for fleet, least in LEAST_SPEED_UP.items():
-        found = {workload.title: results.speed_up(workload, Trial(workload, fleet)) for workload in workloads}
-        report.targets.append(Target.at_least(f"Speed-up at {FLEETS[fleet].title}", found, least))
-    return report
+    return _with_targets("Speed-up at equal quality", results, workloads, LEAST_SPEED_UP)
+
+
+def network(results: Results, workloads: Workloads) -> Report:
+    """The main table of local mode, which auto mode chooses here. It cannot train tables."""
+    dense = [workload for workload in workloads if workload.model != "recommender"]
+    return _with_targets("Speed-up where the weights take 10 steps to cross a link", results, dense, LEAST_ON_A_NETWORK)
+
+
+def other_networks(results: Results, workloads: Workloads) -> Report:
+    return _with_targets(
+        "Speed-up of other fleets on a network", results, _searched(workloads), LEAST_ON_OTHER_NETWORKS
+    )
 
 
 def sync(results: Results, workloads: Workloads) -> Report:
@@ -123,6 +133,8 @@ def upsets(results: Results, workloads: Workloads) -> Report:
 
 STUDIES: dict[str, Callable[[Results, Workloads], Report]] = {
     "speed-up": speed_ups,
+    "network": network,
+    "other-networks": other_networks,
     "high-rate": high_rate,
     "sync": sync,
     "curves": curves,
@@ -139,6 +151,14 @@ def _complete(results: Results, workloads: Workloads, trials: list[Trial]) -> No
 
 def _searched(workloads: Workloads) -> Workloads:
     return [each for each in workloads if each.model in ("mlp", "transformer") and each.schedule == "cosine"]
+
+
+def _with_targets(title: str, results: Results, workloads: Workloads, targets: Mapping[str, float]) -> Report:
+    report = _speed_ups(title, results, workloads, list(targets))
+    for fleet, least in targets.items() if workloads else ():
+        found = {workload.title: results.speed_up(workload, Trial(workload, fleet)) for workload in workloads}
+        report.targets.append(Target.at_least(f"Speed-up at {FLEETS[fleet].title}", found, least))
+    return report
 
 
 def _speed_ups(title: str, results: Results, workloads: Workloads, fleets: list[str]) -> Report:

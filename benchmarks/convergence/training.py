@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.convergence.ablations import ABLATIONS, ablated
 from benchmarks.convergence.data import Folders, Part
 from benchmarks.convergence.fleets import FLEETS
+from benchmarks.convergence.networked import NetworkedCluster
 from benchmarks.convergence.recommender import Recommender
 from benchmarks.convergence.trial import READINGS, Outcome, Reading, Trial
 from benchmarks.convergence.workloads import MODELS
@@ -28,7 +29,8 @@ def train(trial: Trial, folders: Folders) -> Outcome:
             raise
         return Outcome([])
     assert all(result.fired.values()), "a fault did not happen"
-    return Outcome(run.readings, run.seconds)
+    start = result.report["epochs"][0]["started"] if FLEETS[trial.fleet].crossing else 0.0  # after the measuring
+    return Outcome(run.readings, run.seconds - start)
 
 
 class _Run:
@@ -40,8 +42,9 @@ class _Run:
         self._trial, self._held_out = trial, held_out
         fleet = FLEETS[trial.fleet].balanced() if trial.method == "sync" else FLEETS[trial.fleet]
         reference = round(trial.batch * MODELS[trial.workload.model].batch)
-        self._cluster = SimulatedCluster(**fleet.cluster(reference, trial.examples // reference), seed=trial.seed)
-        self._mode = "sync" if trial.method == "sync" else "async"
+        cluster = fleet.cluster(reference, trial.examples // reference) | {"seed": trial.seed}
+        self._cluster = NetworkedCluster(fleet.crossing, **cluster) if fleet.crossing else SimulatedCluster(**cluster)
+        self._mode = "sync" if trial.method == "sync" else "auto" if fleet.crossing else "async"
         self._correction = "full" if trial.method in ("sync", *ABLATIONS) else trial.method
         self._batch = round(fleet.round * reference) if self._mode == "sync" else reference
         self._train = Part(*(array[: trial.examples] for array in train))  # a short run has a part of one epoch

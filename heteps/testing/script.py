@@ -42,6 +42,7 @@ class TrainingSpec:
     every: int | None = None  # examples between observations. Each epoch's end is one too
     mark: Callable[[], object] | None = None  # called when the first worker enters an epoch, and when that is over
     accumulation: int = 1  # the batches whose gradients each worker sums for one update, in async mode
+    order: Callable[[int], Indices] | None = None  # the examples of each epoch, if those are a part of the data
     required: Requirement | None = None  # of auto mode
     local_model: Callable[[Mode], LocalModel[Any]] | None = None  # by default, workers run the servers' optimizer
 
@@ -104,6 +105,8 @@ class Script:
         return self._members.network.machines[name].compute(examples, self._noise(name))
 
     def indices(self, batch: Batch) -> Indices:
+        if self.spec.order:
+            return self.spec.order(batch.epoch.signature.epoch)[batch.start : batch.stop]
         if self.spec.shuffle:
             return self._order(batch.epoch.seed)[batch.start : batch.stop]
         return np.arange(batch.start, batch.stop)  # a forecast may have more examples than memory could list

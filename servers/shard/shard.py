@@ -8,7 +8,7 @@ import numpy as np
 from heteps import optimizers
 from heteps.errors import NotFinite, ProtocolError, Stale
 from heteps.optimizers.kernels import all_finite
-from heteps.optimizers.outer import Outer
+from heteps.optimizers.outer import Outer, local_step
 from heteps.optimizers.plain import AddDelta
 from heteps.optimizers.rule import Optimizer
 from heteps.optimizers.staleness import Step
@@ -188,7 +188,7 @@ class Shard:
                 applied.add_change(push.epoch, push.trained)
             self._sequences[sender.instance_id] = push.sequence
             if push.step_examples:
-                step = clock.advance_local(push.step_examples, push.pulled_at, push.share, push.workers)
+                step = local_step(clock, push.step_examples, push.pulled_at, push.share, push.workers)
                 replied = self._changes.apply(request, changes, step)
             self._count(sender.name, push.examples, step.staleness)
         for reply in () if replied else request.into:

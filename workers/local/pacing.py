@@ -3,7 +3,7 @@
 from heteps.protocol.messages.local import Fleet, Pace
 from heteps.protocol.rounding import EXACT, Bits
 
-ROUND_STEPS = 5  # of the fastest worker: the shortest round
+ROUND_STEPS = 2  # of the fastest worker: the shortest round
 MOST_COST = 0.04  # of a worker's time, for reading and merging weights
 LONE_ROUND_SECONDS = 1.0  # a job's only worker pushes just so that little is lost with it
 _REQUEST_SECONDS = 2e-4  # for which each push takes the interpreter from the steps

@@ -39,23 +39,18 @@ class LocalTrainer(Trainer):
         epoch.time_step(client.now())
         local.stopping = epoch.stop
         while True:
-            if local.disturbed or epoch.has_news:
-                yield from self._recover(epoch)
-            elif epoch.incarnation != client.incarnation:  # the coordinator waits for what it has trained
+            # A request that is on its way must not be repeated under a new incarnation, or come after later news.
+            if local.fenced or epoch.incarnation != client.incarnation or epoch.has_news:
                 yield from self._discard_prefetched()
+            if local.disturbed:
+                yield from local.recover()
+            elif epoch.incarnation != client.incarnation:  # the coordinator waits for what it has trained
                 epoch.forfeit(client.incarnation)
                 yield from local.flush()
-                continue
-            if epoch.rest and not epoch.has_news and epoch.incarnation == client.incarnation:
+            elif epoch.rest and not epoch.has_news:
                 return (yield from self._take_batch(epoch))
-            if epoch.incarnation == client.incarnation and (yield from self._next_lease(epoch)):
+            elif (yield from self._next_lease(epoch)):
                 return None
-
-    def _recover(self, epoch: Epoch) -> Coroutine[None]:
-        """A request that is on its way must not be repeated under a new incarnation, or after the worker's news."""
-        if epoch.has_news or self._local.fenced:
-            yield from self._discard_prefetched()
-        yield from self._local.recover()
 
     def _take_batch(self, epoch: Epoch) -> Coroutine[Batch]:
         """Of a file, whose end is not known, it asks only whether to go on."""
