@@ -13,6 +13,7 @@ import pytest
 from checks.gpu.conftest import CHUNK, Driver
 from heteps import optimizers
 from heteps.errors import HetepsError, Moved
+from heteps.optimizers.outer import Average, Outer
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.optimizers.rule import Rule
 from heteps.optimizers.staleness import Step
@@ -36,7 +37,9 @@ def assert_compiled(kernel: Any, driver: Driver) -> None:
     assert ".f64" not in ptx
 
 
-@pytest.mark.parametrize("rule", [*(optimizers.named(*each) for each in RULES), AddDelta(), AddDelta(0.1)], ids=repr)
+@pytest.mark.parametrize(
+    "rule", [*(optimizers.named(*each) for each in RULES), AddDelta(), AddDelta(0.1), Outer(), Average()], ids=repr
+)
 def test_every_rule_compiles_to_machine_code_and_is_launched(gpu: "Gpu", driver: Driver, rule: Rule) -> None:
     from heteps.servers.stores.cuda import kernels
 

@@ -23,11 +23,11 @@ APART = 12  # seconds between two losses of a server: its copy must be rebuilt i
 
 
 class Schedule:
-    def __init__(self, seed):
+    def __init__(self, seed, *, local=False):
         self.random = chance = random.Random(seed)
         self.seed, self.guard = seed, GUARDS[seed % len(GUARDS)]
         self.mode = chance.choice(["async", "async", "bounded"])
-        if is_local(seed):
+        if local:
             self.mode = "local"
         self.servers = [f"s-{i}" for i in range(chance.randint(*(3, 5) if self.copies > 1 else (1, 3)))]
         self.workers = [f"w-{i}" for i in range(chance.randint(2, 4))]
@@ -168,17 +168,12 @@ def variations(seed):
     return found
 
 
-def is_local(seed):
-    """Local mode has every other dozen of turns, but for those with a table or with the servers' accumulation."""
-    turn = seed // len(GUARDS)
-    return turn // 12 % 2 == 1 and turn % 3 != 2 and turn % 12 not in (3, 7, 9)
-
-
-def judge(seed):
+def judge(seed, *, local=False):
     """Returns how often each kind of fault has fired, and which variations the job had."""
     with ExitStack() as stack:
-        entered = {name: stack.enter_context(variation) for name, variation in variations(seed).items()}
-        result = (schedule := Schedule(seed)).run()
+        chosen = {name: each for name, each in variations(seed).items() if not local or name.startswith("source")}
+        entered = {name: stack.enter_context(variation) for name, variation in chosen.items()}
+        result = (schedule := Schedule(seed, local=local)).run()
     counts, report = result.weights["counts"], result.report
     if table := entered.get("table"):
         counts = np.concatenate([counts, table.counts.T])
@@ -201,10 +196,15 @@ def judge(seed):
 
 
 def _try(seed):
+    """A quarter of the schedules are run again in local mode."""
+    local = False
     try:
-        return judge(seed)
+        fired = judge(seed)
+        if local := seed // len(GUARDS) % 4 == 1:
+            fired += judge(seed, local=True)
+        return fired
     except Exception as error:
-        print(f"Seed {seed} ({Schedule(seed).guard}): {type(error).__name__}: {str(error).strip()[:300]}", flush=True)
+        print(f"Seed {seed} ({Schedule(seed).guard}{', local' * local}): {error!r:.300}", flush=True)
         return Counter(failed=1)
 
 

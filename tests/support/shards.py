@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from heteps.optimizers.staleness import Clock
 from heteps.protocol.messages.base import Context, Request
 from heteps.protocol.messages.commands import ShardSpec
+from heteps.protocol.messages.local import PushChange
 from heteps.protocol.messages.shards import Assign, Offset, Pull, Push
 
 SENDER = Context(job="j", instance_id="t", name="w-0", incarnation=1, plan=1, shard=0)
@@ -32,6 +33,14 @@ def push(*gradients, start=0, examples=64, **fields):
         message.ranges, message.counted = [(start, start + examples)], examples
     buffers = [as_bytes(gradient) for gradient in gradients]
     return Request(replace(message, **fields), sender, buffers, [np.zeros_like(buffer) for buffer in buffers])
+
+
+def change(*values, sequence=1, examples=64, **fields):
+    """An exact change of local mode, with an exact reply. `fields` are those of a `PushChange` or of its `Context`."""
+    sender = replace(SENDER, **{name: fields.pop(name) for name in Context.__struct_fields__ if name in fields})
+    message = replace(PushChange(sequence, 0, 1.0, 1.0, examples, examples, 0, 32, "exact"), **fields)
+    buffers = [as_bytes(each) for each in values]
+    return Request(message, sender, buffers, [np.zeros_like(buffer) for buffer in buffers])
 
 
 def assign(shard, values, section=0, array=0):

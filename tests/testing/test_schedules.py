@@ -26,3 +26,21 @@ def test_each_example_is_applied_once_whatever_happens(first):
             error.add_note(f"The seed is {seed}.")
             raise
     assert fired.keys() >= KINDS | {"rollback", "table", "accumulation"}
+
+
+@pytest.mark.parametrize("seed", [73, 99, 514])
+def test_a_schedule_that_once_failed_in_local_mode(seed):
+    assert judge(seed, local=True)["kill of a server"]
+
+
+@pytest.mark.mostly_long(2)
+@pytest.mark.parametrize("first", [0, 24])
+def test_local_mode_trains_each_example_and_reports_those_that_it_trains_twice(first):
+    fired = Counter()
+    for seed in range(first, first + 24):
+        try:
+            fired += judge(seed, local=True)
+        except Exception as error:
+            error.add_note(f"The seed is {seed}.")
+            raise
+    assert fired.keys() >= {"kill of a server", "join of a worker", "rollback", "local, with examples trained twice"}

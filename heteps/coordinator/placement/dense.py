@@ -181,7 +181,7 @@ def _fill(proportions: Sequence[float], limits: Sequence[float]) -> list[float]:
 
 
 def _not_worth_a_trip(proportions: Sequence[float], limits: Sequence[float], least: float) -> list[int]:
-    """The servers to leave unused: the weakest, while their part is below the `least` and the others have room for it."""
+    """The servers to leave unused: the weakest, while their part is below the `least` and the others have room."""
     dropped = []
     total, room = sum(proportions), sum(limits)
     for index in sorted(range(len(proportions)), key=lambda i: (proportions[i], -i))[:-1]:

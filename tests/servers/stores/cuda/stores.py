@@ -11,6 +11,7 @@ import pytest
 from benchmarks import gpu as benchmark
 from heteps import optimizers
 from heteps.errors import HetepsError, Moved, NotFinite, ProtocolError
+from heteps.optimizers.outer import Average, Outer
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.protocol.messages.base import Request
 from heteps.protocol.messages.shards import Offset, Pull, Replicate
@@ -18,7 +19,7 @@ from heteps.servers.shard.replication import Backup
 from heteps.servers.shard.shard import Shard
 from heteps.servers.stores.cuda import open_device
 from tests.servers.stores.cuda.rules import RULES
-from tests.support.shards import SENDER, as_bytes, assign, pull, push, spec
+from tests.support.shards import SENDER, as_bytes, assign, change, pull, push, spec
 
 ADAM = optimizers.named("adam", {})
 
@@ -64,6 +65,19 @@ def test_every_optimizer_agrees_with_the_cpu_on_stale_unequal_pushes(gpu, size, 
         push_to_both(shards, random.normal(size=size), **fields)
         start += examples
     assert (held(shards[1]) != before)[:size].mean() > 0.9
+
+
+def test_the_rules_of_local_mode_agree_with_the_cpu(gpu, size):
+    shards, random = pair(gpu, (Outer(), size), (Average(), 16)), np.random.default_rng(9)
+    before = held(shards[1])
+    for sequence in (1, 2, 3):
+        values = random.normal(size=size), random.normal(size=16)
+        requests = [change(*values, sequence=sequence, examples=6400, share=0.4, workers=2.8) for _ in shards]
+        assert shards[0].push_change(requests[0]) == shards[1].push_change(requests[1])
+        for expected, found in zip(*(request.into for request in requests), strict=True):
+            assert_near(found.view(np.float32), expected.view(np.float32))
+    assert_near(held(shards[1]), held(shards[0]))
+    assert (held(shards[1]) != before).all()
 
 
 def test_deltas_adjustments_and_a_repeated_push(gpu, size):

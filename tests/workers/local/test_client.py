@@ -1,0 +1,98 @@
+"""The NumPy client in local mode, with real servers, links and threads."""
+
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from heteps import Client, HetepsError
+from tests.support.counting import assert_counted, marks
+from tests.support.simulated_jobs import regression
+from tests.support.threaded_jobs import job
+
+ZEROS = {"w": np.zeros(4096)}
+ONES = {"w": np.ones(4096)}
+
+
+def test_alone_it_equals_async_mode():
+    gradient, start = regression(features=1000)
+    found = []
+    with Client() as client:
+        for mode in ("local", "async"):
+            weights = client.declare(start, "adam", learning_rate=0.01, beta_1=0.8, mode=mode)
+            for _ in range(5):
+                for rows in client.batches(200, shuffle=False):
+                    weights = client.push(gradient(weights, rows))
+            found.append(client.pull()["w"])
+    assert_allclose(*found, atol=1e-5)
+
+
+@pytest.mark.parametrize(("link", "compression"), [("", ""), ("shm", "int8"), ("socket", "none"), ("grpc", "bf16")])
+def test_each_example_is_applied_once(monkeypatch, link, compression):
+    monkeypatch.setenv("HETEPS_LINK", link)
+    monkeypatch.setenv("HETEPS_COMPRESSION", compression)
+    zeros = {"counts": np.zeros((8, 1000), np.float32)}
+
+    def script(client):
+        client.declare(zeros, learning_rate=16, batch_size=16, correction="none", mode="local")
+        for _ in range(2):
+            for number, rows in enumerate(client.batches(1000)):
+                client.push(marks(zeros, rows))
+                if number == 2 and client.rank == 1:
+                    break
+        client.barrier()
+        return client.pull()["counts"]
+
+    with job((2, 1), (None, None, 8)) as running:
+        for counts in running.run(script):
+            assert_counted(counts, 2)
+        report = running.report()
+    assert report["mode"] == "local" and not report["inexact_examples"]
+
+
+def test_pushes_with_no_lease_are_all_there_after_a_barrier_and_after_leaving():
+    def script(client):
+        client.declare(ZEROS, learning_rate=1, correction="none", mode="local")
+        for _ in range(5 * (1 + client.rank)):
+            client.push(ONES)
+        client.barrier()
+        pulled = client.pull()["w"]
+        client.barrier()
+        client.push(ONES)
+        return pulled
+
+    with job((2, 1), (None,) * 3) as running:
+        assert_array_equal(running.run(script), np.full((3, 4096), -30))
+        assert [worker["examples"] for worker in running.report()["workers"]] == [32 * 6, 32 * 11, 32 * 16]
+
+
+def test_the_threads_of_a_model_last_as_long_as_it_does():
+    def threads():
+        return {thread for thread in threading.enumerate() if thread.name == "heteps"}
+
+    with Client() as client:
+        client.declare(ZEROS, mode="local")
+        for _ in range(3):
+            client.push(ONES)
+            client.pull()
+        before = threads()
+        for _ in range(20):
+            client.push(ONES)
+            client.pull()
+        assert len(threads() - before) <= 3  # the server's, for lanes that had not yet connected
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [("sync", 'does not support mode="sync" here. Choose from: async, local'), ("locl", "Did you mean 'local'")],
+)
+def test_other_modes_are_refused(mode, message):
+    with Client() as client, pytest.raises(HetepsError, match=message):
+        client.declare(ZEROS, mode=mode)
+
+
+def test_workers_with_different_optimizers_are_told_so():
+    with job((1,), (None, None)) as running:
+        errors = running.errors(lambda client: client.declare(ZEROS, ["sgd", "adam"][client.rank], mode="local"))
+    assert all("The workers differ in the optimizer" in str(error) for error in errors)
