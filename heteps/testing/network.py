@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 from heteps.errors import LinkError, ProtocolError
 from heteps.protocol.codec import ClientCodec, ServerCodec, needs_admission
+from heteps.protocol.memory import Buffer, allocate
 from heteps.protocol.messages.base import Answer, Failure, Request, Respond
+from heteps.protocol.messages.local import Probe
 from heteps.servers.meter import LoadMeter
 from heteps.testing.hardware import Machine
 from heteps.testing.loop import EventLoop, Process
@@ -60,6 +62,15 @@ class Network:
         self.listeners: dict[str, Endpoint] = {}
         self.messages = 0
         self.trace = hashlib.sha256()  # of each message's time of arrival, ends and header
+        self._probed = allocate(0)
+
+    def lend(self, message: object, size: int) -> Buffer:
+        """A server's memory for a request. Nobody reads a probe, so all share one block, however large the fleet."""
+        if not isinstance(message, Probe):
+            return allocate(size)
+        if size > self._probed.size:
+            self._probed = allocate(size)
+        return self._probed[:size]
 
     def listen(
         self, process: Process, handle: Handler, admit: Handler, limit: Callable[[], int], meter: LoadMeter
@@ -98,7 +109,9 @@ class Call:
             self.refuse("the connection was refused")
             return
         idle = listener.idle.get(process)
-        self._client_codec, self._server_codec = idle.pop() if idle else (ClientCodec(), ServerCodec(listener.limit))
+        self._client_codec, self._server_codec = (
+            idle.pop() if idle else (ClientCodec(), ServerCodec(listener.limit, allocator=network.lend))
+        )
         self._listener, self._parts = listener, self._client_codec.encode(request)
         listener.calls[self] = None
         if needs_admission(request.message, self._parts):
@@ -244,7 +257,8 @@ class Call:
         if respond := self._respond:
             self._respond = None
             reply = self._client_codec.decode(_Reader(parts))
-            self._listener.idle.setdefault(self._process, []).append((self._client_codec, self._server_codec))
+            if not isinstance(self._message, Probe):  # an idle connection would keep its buffer
+                self._listener.idle.setdefault(self._process, []).append((self._client_codec, self._server_codec))
             respond(reply)
 
 
