@@ -19,7 +19,7 @@ from heteps.errors import HetepsError, Unsupported, listed
 from heteps.monitoring.text import plan_lines
 from heteps.optimizers.batches import batch_sizes
 from heteps.prediction import forecast
-from heteps.prediction.scale_model import Workload
+from heteps.prediction.fleet import Workload
 from heteps.prediction.text import forecast_lines, what_if_lines
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.status import PlanPreview, WorkerBatch, to_json
@@ -72,7 +72,7 @@ def simulate(
     parameters: Annotated[str | None, Option(metavar="N", help="In place of a model: its size, such as 25M.")] = None,
     optimizer: Annotated[str | None, Option(metavar="NAME", help="With --parameters (default adam).")] = None,
     batch_size: Annotated[int, Option(min=1, max=2**20, metavar="N", help="The batch_size given to fit.")] = 32,
-    mode: Annotated[str, Option("--mode", metavar="MODE", help="async, bounded or sync.")] = "async",
+    mode: Annotated[str, Option("--mode", metavar="MODE", help="async, local, auto, bounded or sync.")] = "async",
     max_staleness: Annotated[float | None, Option(metavar="N", help="For bounded mode (default 4).")] = None,
     step_seconds: Annotated[
         float | None, Option(metavar="S", help="How long a worker with no --speed computes its batch (default 0.01).")
@@ -88,7 +88,7 @@ def simulate(
     apply_rate: Annotated[
         Each, _each("N", f"Bytes that a server applies a second (default {hardware.APPLY_RATE:g}).")
     ] = None,
-    steps: Annotated[int, Option(min=1, max=10**6, metavar="N", help="Steps to simulate for each worker.")] = 100,
+    steps: Annotated[int, Option(min=1, max=10**6, metavar="N", help="Steps of the epoch, for each worker.")] = 100,
     seed: Annotated[int, Option(min=0, metavar="N", help="Of the jitter.")] = 0,
     what_if: Annotated[bool, Option(help="Also try one more member in each group.")] = True,
     json: options.Json = False,
@@ -120,11 +120,11 @@ def _show(cluster: Cluster, workload: Workload, what_if: bool, json: bool) -> No
     result = forecast.forecast(cluster, workload)
     if not json:  # at once, since each group then costs another run
         print("\n".join(forecast_lines(result)), flush=True)
-    result.what_if = forecast.what_if(cluster, workload, result.examples_per_second) if what_if else []
+    result.what_if = forecast.what_if(cluster, workload, result) if what_if else []
     if json:
         print(to_json(result))
     elif what_if:
-        print("\n".join(what_if_lines(result.what_if)))
+        print("\n".join(what_if_lines(result)))
 
 
 def _by_name(key: str, given: Sequence[str] | None, parse: Callable[[str], object]) -> dict[str, object]:

@@ -38,6 +38,13 @@ class Hardware(NamedTuple):
     apply_rate: float = APPLY_RATE
     inflation: float = 1.0  # the bytes that each byte of a buffer that it serves stands for
 
+    def step_seconds(self, examples: float, noise: random.Random | None = None) -> float:
+        """The time of one step: the mean, or with `noise` a sample. Its jitter is log-normal."""
+        seconds = self.overhead + examples / self.speed
+        if noise and self.jitter:
+            seconds *= math.exp(noise.gauss(-self.jitter * self.jitter / 2, self.jitter))
+        return seconds
+
 
 def usual_speeds(cluster: Cluster, reference: int, step_seconds: float = STEP_SECONDS) -> dict[str, float]:
     """By group, the speeds that make the cluster file true: every worker takes equally long over its batch."""
@@ -165,11 +172,8 @@ class Machine:
         return self.work(hardware.apply_seconds + size * hardware.inflation * (1 / hardware.apply_rate))
 
     def compute(self, examples: int, noise: random.Random) -> float:
-        """Work on one step. Its jitter is log-normal, with a mean of 1."""
-        seconds = self.hardware.overhead + examples / self.hardware.speed
-        if jitter := self.hardware.jitter:
-            seconds *= math.exp(noise.gauss(-jitter * jitter / 2, jitter))
-        return self.work(seconds)
+        """Work on one step."""
+        return self.work(self.hardware.step_seconds(examples, noise))
 
     def busy(self) -> dict[str, float]:
         """Seconds so far, by part."""

@@ -1,40 +1,11 @@
 """`heteps simulate`, against arithmetic."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from heteps import HetepsError
-from heteps.cli.app import app
 from heteps.testing import SimulatedCluster
-
-LAB = Path(__file__).parents[2] / "examples" / "lab.yaml"
-
-
-def printed(arguments):
-    result = CliRunner().invoke(app, ["simulate", *arguments.split()], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
-
-
-def forecast(arguments):
-    return json.loads(printed(f"--json {arguments}").stdout)
-
-
-def gains(found):
-    return {case["group"]: case["gain"] for case in found["what_if"]}
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    def write(**content):
-        (tmp_path / "cluster.yaml").write_text(json.dumps(content))
-        return f"--cluster {tmp_path / 'cluster.yaml'}"
-
-    return write
+from tests.prediction.commands import LAB, forecast, gains, printed
 
 
 def test_where_workers_limit_the_job_another_worker_helps_and_a_server_does_not():
