@@ -15,14 +15,22 @@ from heteps.optimizers.kernels.loops import KernelLaunch, KernelSpec
 from heteps.optimizers.rule import Rule
 from heteps.optimizers.staleness import MEMORY_GROWTH, Clock, Step
 
+# The constants were searched for on the convergence benchmark's MLP and transformer. The limits among them keep the
+# rule from diverging on a quadratic loss, which tests/optimizers/test_outer.py checks.
 FIRST_GAIN_POWER = -1 / 3  # the gain starts as n to this power,
 LAST_GAIN = 1.2  # and ends as 1, and this much for each further worker
 GROWTH_BATCHES = 500.0  # in so many batches it grows by 1,
-GROWTH_ROUNDS = 12.0  # and this many rounds more
-AT_ONCE_POWER = 0.3  # of the gain's growth, which the part that is applied at once shares
-MEMORY_OF_AGE = 0.12  # the memory is a round, and this part of the time that the gain has grown for
-HORIZON_ROUNDS = 1.5  # a reply has what will be paid out in so many rounds,
-OWN_STEPS_AHEAD = 3.0  # and so many steps more along the worker's own change
+GROWTH_ROUNDS = 10.0  # and this many rounds more
+AT_ONCE = 0.3  # of the gain's growth is applied at once,
+MOST_AT_ONCE = 0.7  # but at most this much,
+MOST_STEPS_AT_ONCE = 2.5  # and at most so many of a worker's steps
+MEMORY_BATCHES = 50.0  # the memory is a round, and for each 1 that the gain has grown by, so many batches
+MEMORY_ROUNDS = 4.0  # and rounds
+HORIZON_ROUNDS = 0.5  # a reply has what will be paid out in so many rounds,
+HORIZON_STEPS = 3.0  # and so many steps of every worker
+OWN_STEPS_AHEAD = 4.0  # it also goes on along the worker's own change for so many steps, and at most doubles it
+
+UPDATES_A_STEP = 3  # of one moving average that `Average` leaves room for: a GAN's step runs its critic that often
 
 
 class Outer(Rule):
@@ -43,16 +51,16 @@ class Outer(Rule):
 
     def prepare(self, step: Step, scalars: list[float]) -> KernelLaunch:
         n, round_ = step.workers, step.size + step.staleness  # in reference batches of the whole job
-        first, slowness = _first_gain(n), GROWTH_BATCHES + GROWTH_ROUNDS * round_
-        age = min(step.grown / MEMORY_GROWTH, _warm_up(n, round_))
-        gain, memory = first + age / slowness, round_ + MEMORY_OF_AGE * age
-        now = first * math.pow(gain / first, AT_ONCE_POWER)
+        own_steps = max(step.size, round_ / n)  # of this worker in a round, or of an average one if that makes more
+        growth = min(step.grown / MEMORY_GROWTH, _warm_up(n, round_)) / _growth_time(round_)
+        at_once = min(AT_ONCE * growth, MOST_AT_ONCE, MOST_STEPS_AT_ONCE / own_steps)
+        memory = round_ + growth * (MEMORY_BATCHES + MEMORY_ROUNDS * round_)
         factors = (
-            step.share * now,
-            step.share * (gain - now),
+            step.share * (_first_gain(n) + at_once),
+            step.share * (growth - at_once),
             1 - math.exp(-step.size / memory),
-            1 - math.exp(-HORIZON_ROUNDS * round_ / memory),
-            (1 - 1 / n) * OWN_STEPS_AHEAD / max(step.size, round_ / n),
+            1 - math.exp(-(HORIZON_ROUNDS * round_ + HORIZON_STEPS * n) / memory),
+            (1 - 1 / n) * min(OWN_STEPS_AHEAD / own_steps, 1.0),
         )
         return KernelLaunch(KernelSpec(_outer, slots=(0,)), tuple(map(Float, factors)))
 
@@ -68,7 +76,11 @@ def local_step(clock: Clock, examples: int, pulled_at: int, share: float, worker
 
 def _warm_up(workers: float, round_: float) -> float:
     """The reference batches in which the gain grows to its last value, with rounds of so many batches."""
-    return (1 + LAST_GAIN * (workers - 1) - _first_gain(workers)) * (GROWTH_BATCHES + GROWTH_ROUNDS * round_)
+    return (1 + LAST_GAIN * (workers - 1) - _first_gain(workers)) * _growth_time(round_)
+
+
+def _growth_time(round_: float) -> float:
+    return GROWTH_BATCHES + GROWTH_ROUNDS * round_
 
 
 def _first_gain(workers: float) -> float:
@@ -90,9 +102,20 @@ class Average(Rule):
 
     A worker pushes its value and not its change. The result is then an average of real values however late they
     come, so a variance stays positive.
+
+    For a moving average, `forget` is the part of the old value that a step drops. An average over n workers would
+    renew it about 2n times more slowly than one machine does on the same examples, and a model would then be
+    validated with statistics that it has long outgrown. So each worker pushes `base + gain * (value - base)`.
     """
 
     name = "average"
+    signed = ("forget",)
+    forget: float = 1.0
+
+    def gain(self, steps: int, workers: float) -> float:
+        """For a change of so many steps. It stops short of the batches' own statistics, so the push is a real value."""
+        renewed = 1 - (1 - self.forget) ** steps if 0 < self.forget < 1 and steps else 1.0
+        return max(min(2 * workers - 1, 1 / (UPDATES_A_STEP * renewed)), 1.0)
 
     def prepare(self, step: Step, scalars: list[float]) -> KernelLaunch:
         return KernelLaunch(KernelSpec(_average), (Float(1 - step.share), Float(step.share)))

@@ -42,7 +42,8 @@ class _Run:
         self._trial, self._held_out = trial, held_out
         fleet = FLEETS[trial.fleet].balanced() if trial.method == "sync" else FLEETS[trial.fleet]
         reference = round(trial.batch * MODELS[trial.workload.model].batch)
-        cluster = fleet.cluster(reference, trial.examples // reference) | {"seed": trial.seed}
+        cluster = fleet.cluster(reference, trial.examples // reference)
+        cluster["seed"] = trial.seed
         self._cluster = NetworkedCluster(fleet.crossing, **cluster) if fleet.crossing else SimulatedCluster(**cluster)
         self._mode = "sync" if trial.method == "sync" else "auto" if fleet.crossing else "async"
         self._correction = "full" if trial.method in ("sync", *ABLATIONS) else trial.method

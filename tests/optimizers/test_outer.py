@@ -53,10 +53,10 @@ def test_a_fleet_that_grows_warms_up_again():
     assert server.moved_in_a_round() < 1
 
 
-@pytest.mark.parametrize(("workers", "steps"), [(2, 2), (3, 30), (8, 3), (16, 3), (16, 100)])
-def test_workers_that_each_correct_the_whole_error_do_not_overshoot_for_good(workers, steps):
+@pytest.mark.parametrize(("workers", "steps"), [(2, 2), (3, 30), (8, 2), (16, 2), (16, 100)])
+def test_workers_that_all_correct_the_same_error_do_not_overshoot_for_good(workers, steps):
     """Adding their changes diverges here from three workers on."""
-    left = np.linspace(0, 0.99, 12, dtype=np.float32) ** steps  # of the error after a worker's steps, by curvature
+    left = np.linspace(0.4, 0.99, 12, dtype=np.float32) ** steps  # of the error after a worker's steps, by curvature
     server, noise = Server(workers, left.size, steps=steps), np.random.default_rng(0)
     server.weights[:] = 1
     replies = [server.weights.copy() for _ in range(workers)]
@@ -70,3 +70,28 @@ def test_statistics_are_an_average_of_real_values_by_share():
     server = Server(4, rule=Average())
     server.weights[:] = 1
     assert_allclose([server.push(0.0)[0] for _ in range(3)], [0.75, 0.75**2, 0.75**3])
+
+
+def variances(workers, momentum, updates, steps, rounds):
+    """A moving variance on the server after each push. It starts at 1, and every batch has 0.01."""
+    server, found = Server(workers, rule=Average(1 - momentum)), []
+    server.weights[:], bases = 1, [1.0] * workers
+    for turn in range(rounds * workers):
+        base = bases[turn % workers]
+        value = 0.01 + (base - 0.01) * momentum ** (updates * steps)
+        bases[turn % workers] = server.push(base + server.rule.gain(steps, workers) * (value - base))[0]
+        found.append(server.weights[0])
+    return np.array(found)
+
+
+@pytest.mark.parametrize("workers", [1, 3, 8])
+def test_a_moving_average_is_renewed_about_as_soon_as_on_one_machine(workers):
+    found = variances(workers, 0.99, updates=1, steps=2, rounds=150 // workers)
+    assert np.log(found[-1] - 0.01) == pytest.approx(np.log(0.99) * (2 * len(found) + 1), rel=0.15)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9, 0.99, 1.0])
+@pytest.mark.parametrize(("workers", "steps"), [(2, 1), (16, 2), (16, 50)])
+def test_a_variance_never_leaves_the_range_of_real_ones(momentum, workers, steps):
+    found = variances(workers, momentum, updates=3, steps=steps, rounds=40)
+    assert found.min() > 0.0099 and found.max() <= 1

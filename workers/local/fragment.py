@@ -75,7 +75,10 @@ class Fragment:
                 return self._layout.variables[next(self._layout.spans(byte, 4))[0]].name
         for each in self._extents:
             if isinstance(each.rule, Average):
-                each.base[:] = each.values
+                value, base = each.values.view(np.float32), each.base.view(np.float32)
+                further = (each.rule.gain(self.read_at - self.pushed_at, self.push.workers) - 1) * (value - base)
+                base[:] = value
+                value += further
             else:
                 rounding.pack_difference(each.values, each.base, each.values, each.bits(self.push.bits))
         if self.push.reply == "rounded":

@@ -11,6 +11,7 @@ from tests.support.scripted_jobs import EXAMPLES, NAMES, UNEQUAL, ScriptedJob
 PARTS = {"membership", "epochs", "history"}  # which are compared piece by piece
 REBUILT = {
     "sizer",
+    "shares",
     "tallies",
     "gauges",
     "changes",

@@ -16,7 +16,15 @@ from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.memory import allocate
 from heteps.protocol.messages.base import Context, Request
-from heteps.protocol.messages.commands import AppliedState, EpochReport, Fence, OpenPlan, Primary, SettleEpoch
+from heteps.protocol.messages.commands import (
+    AppliedState,
+    EpochReport,
+    Fence,
+    OpenPlan,
+    PausePushes,
+    Primary,
+    SettleEpoch,
+)
 from heteps.protocol.messages.shards import Assign, Pull, Push, Pushed
 from heteps.servers.shard.shard import Shard
 from heteps.servers.shard_set import ShardSet
@@ -179,7 +187,7 @@ def test_a_push_that_is_far_too_stale_is_refused_and_its_examples_stay_open(serv
 
 
 def test_while_pushes_are_paused_only_those_pass_that_another_shard_has_taken(server):
-    server.pause({"1": (0, 5)})
+    server.pause(PausePushes({"1": (0, 5)}))
     held = []
     for incarnation in (1, 2):
         late = step(64 + 64 * incarnation, incarnation=incarnation, sequence=6)
