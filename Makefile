@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link network sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -57,6 +57,10 @@ soak: .venv/installed
 # CASES names some of the cases, such as "Example CNN".
 accuracy: .venv/installed
 	$(BIN)/python -m benchmarks.accuracy $(if $(DATA),--data '$(DATA)') $(CASES)
+
+# DATA is as for accuracy. CASES names some of the cases, such as "crossing lone", and may add options.
+network: .venv/installed
+	$(BIN)/python -m benchmarks.network $(if $(DATA),--data '$(DATA)') $(CASES)
 
 # DATA is the folder of an unpacked MovieLens set.
 movielens: .venv/installed
