@@ -50,7 +50,8 @@ def measure(case: Case, settings: Settings) -> Report:
         ["Seconds of each epoch", ", ".join(f"{seconds:.2f}" for seconds in run.outcome.epoch_seconds)],
         ["Seconds of a step of plain Keras", f"{step_alone:.4f}"],
     ]
-    targets = []
+    events = " ".join(event["text"] for event in report["events"])
+    targets = [Target("No false alarm", events or "none", not events)]
     if case.goal:
         aim = f"Examples a second, over the fastest alone: at least {case.goal:g}"
         targets.append(Target(aim, f"{figure:.2f}", figure >= case.goal))
