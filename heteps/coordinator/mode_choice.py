@@ -19,7 +19,7 @@ LOCAL_LOSS = 0.3
 CLEAR_GAIN = 1.2  # that local mode must promise over async mode
 LEAST_EXCHANGE_SECONDS = 0.005  # a shorter one is lost in the noise of a busy machine
 _NOTICEABLE = 0.1  # of a step: with a shorter exchange the links do not matter to placement
-_ALIKE = 1.5  # links whose rates differ by less count as equal, since a probe is short
+_ALIKE = 2.0  # links whose rates differ by less count as equal, since two workers' probes may have shared one
 
 
 def choose(job: Job, worker: Member, message: ChooseMode) -> Choice | None:

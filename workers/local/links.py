@@ -17,6 +17,8 @@ _GROWTH = 4  # from one probe to the next
 _ENOUGH_SECONDS = 0.06  # beyond the round trip. A link may let a short burst pass at once
 _ENOUGH_ROUND_TRIPS = 4  # since TCP starts slowly
 _PINGS = 3
+_MOST_PROBES = 4  # of one size
+_AGREE = 1.15  # the ratio of two times that confirm each other
 _MOST_SERVERS = 4  # that one worker measures
 _FRESH_SECONDS = 60.0  # a script that calls `fit` again and again measures no more often
 
@@ -55,12 +57,24 @@ class Links:
                 return None
         round_trip, size = min(pings), _FIRST_BYTES
         enough = round_trip + max(_ENOUGH_SECONDS, _ENOUGH_ROUND_TRIPS * round_trip)
-        while (seconds := (yield from self._time(address, size))) < enough and size < TRANSFER_BYTES:
+        while (seconds := (yield from self._shortest(address, size, enough))) < enough and size < TRANSFER_BYTES:
             size *= _GROWTH
-        if (seconds := min(seconds, (yield from self._time(address, size)))) == math.inf:
+        if seconds == math.inf:
             return None
         rate = 2 * size / max(seconds - round_trip, 1e-9)
         return LinkSpeed(max(rate, 1.0), round_trip, is_loopback(address.rpartition(":")[0].strip("[]")))
+
+    def _shortest(self, address: str, size: int, enough: float) -> Coroutine[float]:
+        """The least time of some probes of one size, since a busy machine or another worker's probe only adds to it.
+
+        They end when the best two agree, or when one is shorter than `enough` and a larger size is to follow.
+        """
+        times: list[float] = []
+        for _ in range(_MOST_PROBES):
+            times = sorted([*times, (yield from self._time(address, size))])
+            if (times[0] < enough and size < TRANSFER_BYTES) or (len(times) > 1 and times[1] <= _AGREE * times[0]):
+                break
+        return times[0]
 
     def _time(self, address: str, size: int) -> Coroutine[float]:
         """The seconds in which so many bytes go there, and as many come back."""
