@@ -40,14 +40,14 @@ def _compare(title: str, training: Training, run: Callable[[Training, Outcome], 
     with TemporaryDirectory() as folder:
         plain_file, local_file = (str(Path(folder, name)) for name in ("plain.npy", "local.npy"))
         peer = runs.plain(replace(training, weights_file=plain_file))
-        local = run(replace(training, mode="local", weights_file=local_file), peer).outcome
+        local = run(replace(training, mode="local", weights_file=local_file), peer)
         difference = float(np.abs(np.load(plain_file) - np.load(local_file)).max())
-    speed = peer.seconds_an_epoch / local.seconds_an_epoch
-    rows = [["", "Weights", "Seconds of each epoch"]]
-    for side, outcome in (("Plain Keras", peer), ("Local mode", local)):
-        rows.append(
-            [side, f"{outcome.weight_bytes // 4:,}", ", ".join(f"{each:.2f}" for each in outcome.epoch_seconds)]
-        )
+    speed = peer.seconds_an_epoch / local.outcome.seconds_an_epoch
+    rows = [["", "Weights", "Seconds of each epoch", "The report's `speedup`"]]
+    sides = ("Plain Keras", peer, ""), ("Local mode", local.outcome, f"{local.report['speedup']:.3f}")
+    for side, outcome, reported in sides:
+        seconds = ", ".join(f"{each:.2f}" for each in outcome.epoch_seconds)
+        rows.append([side, f"{outcome.weight_bytes // 4:,}", seconds, reported])
     targets = [
         Target(
             f"Difference of any weight: at most {MOST_DIFFERENCE:g}", f"{difference:.1e}", difference <= MOST_DIFFERENCE

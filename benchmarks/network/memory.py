@@ -9,15 +9,18 @@ from benchmarks.report import Report, Target
 
 MOST_COPIES = 2
 _MODELS = {"Tiny": (64, 64, 10), "Large": (64, *[2048] * 9, 10)}
-_EPOCHS, _BATCHES = 2, 80  # enough for some rounds within an epoch
+_EPOCHS, _BATCHES = 2, 40  # enough for some rounds within an epoch
 _RATE = 1e9  # bits a second
 
 
 def measure(settings: Settings) -> Report:
-    """The job has two workers, since a lone one neither rounds its changes nor merges those of others."""
+    """The job has two workers, since a lone one neither rounds its changes nor merges those of others.
+
+    By default malloc keeps freed blocks, which adds several copies to either side, and not the same number each time.
+    """
     rows, extra, weights = [["Model", "Weights", "Plain Keras", "Local mode", "More"]], {}, {}
     for name, widths in _MODELS.items():
-        training = Training(widths, _EPOCHS, _BATCHES)
+        training = Training(widths, _EPOCHS, _BATCHES, returns_memory=True)
         peer = runs.plain(training)
         local = runs.on_hosts(replace(training, mode="local"), [1, 1], [_RATE, _RATE]).outcome
         extra[name], weights[name] = local.peak_bytes - peer.peak_bytes, peer.weight_bytes

@@ -35,7 +35,7 @@ class Run(NamedTuple):
 @cache
 def plain(training: Training) -> Outcome:
     with temporary_commands() as commands:
-        script = commands.python(*_arguments(replace(training, mode="plain")), env=_ENVIRONMENT)
+        script = commands.python(*_arguments(replace(training, mode="plain")), env=_environment(training))
         script.succeed(_SECONDS)
         return _outcome(script)
 
@@ -49,7 +49,7 @@ def on_hosts(
     """
     with hosts.job(rates, servers or range(len(rates)), len(speeds)) as job:
         paced = (replace(training, step_seconds=training.step_seconds * max(speeds) / speed) for speed in speeds)
-        workers = [job.start_worker(number, *_arguments(each), env=_ENVIRONMENT) for number, each in enumerate(paced)]
+        workers = [job.start_worker(n, *_arguments(each), env=_environment(each)) for n, each in enumerate(paced)]
         report, outcome = job.finish(_SECONDS), _outcome(workers[0])
     applied = [epoch["examples"] for epoch in report["epochs"]]
     expected = [training.batches * outcome.batch] * training.epochs
@@ -66,6 +66,10 @@ def rate(weight_bytes: int, step_seconds: float, crossing: float) -> float:
 
 def _arguments(training: Training) -> list[str]:
     return ["-m", "benchmarks.network.script", msgspec.json.encode(training).decode()]
+
+
+def _environment(training: Training) -> dict[str, str]:
+    return _ENVIRONMENT | ({"MALLOC_MMAP_THRESHOLD_": str(1 << 20)} if training.returns_memory else {})
 
 
 def _outcome(script: Command) -> Outcome:

@@ -16,6 +16,7 @@ class Training(Struct, frozen=True):
     seed: int = 0
     images: str | None = None  # the folder of Fashion-MNIST
     weights_file: str | None = None  # to save the last weights in
+    returns_memory: bool = False  # whether malloc gives large blocks back at once, which costs time
 
 
 class Outcome(Struct):
