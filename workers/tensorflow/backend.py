@@ -23,7 +23,7 @@ from heteps.workers.tensorflow.sources import DatasetSource, FileSource, sampled
 from heteps.workers.tensorflow.sources import Files as Files
 from heteps.workers.tensorflow.step import CompiledStep
 
-_SMALL = 1 << 16  # elements: padding so many costs less than slicing a variable
+_SMALL = 1 << 16  # elements: padding so many costs next to nothing
 
 
 class TensorFlowBinding(VariableBinding):
@@ -44,19 +44,25 @@ class TensorFlowBinding(VariableBinding):
             into[:] = private.view(tf.reshape(values, [-1])[part])
 
     def add_part(self, index: int, first: int, values: Floats) -> None:
-        """Zeros pad the part to the whole variable or, if that is large, to whole rows."""
-        variable, shape = self._variables[index], self._buffers.weights[index].shape
-        size, rows = self._buffers.weights[index].size, None
-        if size > max(_SMALL, 4 * values.size):
-            width = size // shape[0]
-            rows = slice(first // width, -(-(first + values.size) // width))
-            shape, first = (rows.stop - rows.start, *shape[1:]), first - rows.start * width
-        padded = np.zeros(shape, np.float32)
-        padded.reshape(-1)[first : first + values.size] = values
-        if rows is None:
-            variable.assign_add(private.tensor(padded), read_value=False)
-        else:
-            variable[rows].assign(variable[rows] + padded)
+        """Zeros pad the part to the whole variable. Where that would cost a CPU too much, it adds in place.
+
+        An assignment to a slice is no way out: TensorFlow would then copy the variable at every later read.
+        """
+        variable, held = self._variables[index], self._buffers.weights[index]
+        if held.size > max(_SMALL, 4 * values.size) and "CPU" in variable.device and self._owns_memory(index):
+            self.read(index).reshape(-1)[first : first + values.size] += values
+            return
+        with tf.device(variable.device):
+            padded = private.tensor(values)
+            if values.size < held.size:
+                padded = tf.pad(padded, [[first, held.size - first - values.size]])
+            variable.assign_add(tf.reshape(padded, held.shape), read_value=False)
+
+    def _owns_memory(self, index: int) -> bool:
+        """After `a.assign(b)`, as for a target network, both have one buffer until TensorFlow writes to either."""
+        own, address = self._variables[index], self.read(index).ctypes.data
+        alike = (other for other, each in enumerate(self._variables) if other != index and each.shape == own.shape)
+        return all(self.read(other).ctypes.data != address for other in alike)
 
     def _write(self, index: int, value: NDArray[Any]) -> None:
         self._variables[index].assign(value, read_value=False)

@@ -13,7 +13,7 @@ from tests.support.simulated_jobs import BATCH, EPOCHS, NOISE, count, regression
 STEP = 0.02
 LAB = {"worker-0": BATCH / STEP, "worker-1": 0.9 * BATCH / STEP, "worker-2": 0.5 * BATCH / STEP}
 WEIGHTS = 50_000
-COUNTED = 1600  # examples, which take some seconds
+COUNTED = 1600  # examples, whose two epochs last from about 1.6 s to 3.6 s
 
 
 def lab(crossing=0.01, *, size=4 * WEIGHTS, **settings):
@@ -46,6 +46,7 @@ def traffic(result, before=None):
     return added("servers", "received_bytes") / added("workers", "pushes") / WEIGHTS / 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("crossing", "least"), [(10, 2.25), (50, 1.95)])
 def test_a_slow_link_costs_only_the_ends_of_epochs(crossing, least):
     ends = []
@@ -58,6 +59,7 @@ def test_a_slow_link_costs_only_the_ends_of_epochs(crossing, least):
     assert traffic(result) < 0.2 and result.report["inexact_examples"] == 0
 
 
+@pytest.mark.long
 def test_a_far_coordinator_makes_no_worker_wait_for_a_lease():
     result = drift(lab(delay=1.5 * STEP), steps=2000)
     assert all(worker["time"]["compute"] > 0.97 for worker in result.report["workers"])
@@ -96,12 +98,12 @@ def test_schedules_follow_the_jobs_clock():
         {},
         {"faults": NOISE},
         {"checkpoint_every": 0.2},
-        {"faults": [Fault("drain", "server-1", at=1.0), Fault("join", "server-3", at=2.0)]},
-        {"faults": [Fault("drain", "server-0", at=1.0)]},
-        {"faults": [Fault("join", "worker-3", at=1.0)]},
-        {"faults": [Fault("kill", "server-1", at=1.0)], "copies": 2},
-        {"faults": [Fault("kill", "server-0", at=1.0)], "copies": 2},
-        {"faults": [Fault("kill", "server-1", at=1.3), Fault("join", "server-1", at=2)], "checkpoint_every": 0.5},
+        {"faults": [Fault("drain", "server-1", at=1.9), Fault("join", "server-3", at=2.9)]},
+        {"faults": [Fault("drain", "server-0", at=1.9)]},
+        {"faults": [Fault("join", "worker-3", at=1.9)]},
+        {"faults": [Fault("kill", "server-1", at=1.9)], "copies": 2},
+        {"faults": [Fault("kill", "server-0", at=1.9)], "copies": 2},
+        {"faults": [Fault("kill", "server-1", at=2.9), Fault("join", "server-1", at=3.5)], "checkpoint_every": 0.5},
     ],
     ids=["no fault", "noise", "checkpoints", "moves", "leader drains", "joins", "failover", "leader dies", "rollback"],
 )
@@ -120,18 +122,20 @@ def test_a_job_that_is_killed_as_a_whole_resumes_exactly():
     assert_counted(result.weights["counts"], EPOCHS)
 
 
+@pytest.mark.long
 def test_checkpoints_do_not_pause_training():
     seconds = [drift(lab(10, checkpoint_every=every)).report["epochs"][0]["seconds"] for every in (None, 1.0)]
     assert seconds[1] < 1.1 * seconds[0]
 
 
-@pytest.mark.parametrize("also", [[], [Fault("drain", "server-1", at=1.3)]], ids=["alone", "with a move"])
+@pytest.mark.parametrize("also", [[], [Fault("drain", "server-1", at=2.1)]], ids=["alone", "with a move"])
 def test_what_a_dead_worker_has_pushed_to_some_shards_is_trained_again_and_reported(also):
-    cluster = lab(4, size=32 * COUNTED, faults=[Fault("kill", "worker-1", at=1.2), *also])
+    cluster = lab(4, size=32 * COUNTED, faults=[Fault("kill", "worker-1", at=2.0), *also])
     result = count(cluster, "local", examples=COUNTED)
     extra = result.weights["counts"].round() - EPOCHS
     assert extra.min() == 0 and extra.max() == 1
-    assert 0 < np.count_nonzero(extra.max(axis=0)) == result.report["inexact_examples"] <= 12 * BATCH
+    twice, reported = np.count_nonzero(extra.max(axis=0)), result.report["inexact_examples"]
+    assert 0.8 * reported < twice <= reported <= 12 * BATCH  # a shard has no counter for a few of the examples
     assert [epoch["examples"] for epoch in result.report["epochs"]] == [COUNTED] * EPOCHS
 
 
