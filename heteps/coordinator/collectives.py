@@ -94,7 +94,8 @@ class Collective(Struct, dict=True, eq=False):
         if self.chief_task != arrival.chief_task:
             return f"{one} and {other} are waiting for each other at different points of the script. {_SAME_CALLS}"
         ours, theirs = _flattened(self.signature), _flattened(arrival.signature)
-        if difference := _first_difference(ours.pop("variables", []), theirs.pop("variables", [])):
+        difference = _first_difference(ours.pop("variables", []), theirs.pop("variables", []))
+        if difference and ours["mode"] == theirs["mode"]:  # in local mode every variable has another rule
             advice = "" if self.checkpoint else " Every worker must build and compile the same model."
             return (
                 f"The models of {one} and {other} differ: {difference[0]} on {one}, but {difference[1]} on "
