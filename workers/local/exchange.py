@@ -241,9 +241,7 @@ class LocalExchange:
 
         Every shard gets a push with no change, by which they agree again on this worker's last step.
         """
-        lanes, log = self._lanes, self._log
-        if lanes.not_finite:
-            self._note_not_finite(lanes.not_finite)
+        lanes, log, spoiled = self._lanes, self._log, self._lanes.not_finite
         self._make_fragments(min(each.pushed_at for each in self._fragments) if keep_positions else log.count)
         log.add(Update(None, 0), None)
         lanes.resume()
@@ -251,6 +249,8 @@ class LocalExchange:
         self._replica.load()
         self.progress.restart()
         self._read(len(self._fragments), reply=False)
+        if spoiled:  # last, so that a script which catches the error can go on
+            self._note_not_finite(spoiled)
 
     def _note_not_finite(self, name: str) -> None:
         self._replica.mend()
