@@ -53,8 +53,8 @@ class Optimizers(Protocol):
     def start(self, iterations: Mapping[Any, int]) -> None:
         """Take the job's count of each, as the model is declared."""
 
-    def follow(self, job_steps: int, own_steps: int) -> None:
-        """Set their `iterations` for so many steps since then."""
+    def follow(self, job_steps: int, own_steps: int, scaled: Collection[Any] = ()) -> None:
+        """Set their `iterations` for so many steps since then. Those whose loss is `scaled` may skip updates."""
 
     def scale_rates(self, size: float) -> None:
         """Suit their learning rates to a batch of so many reference batches."""
@@ -64,6 +64,7 @@ class LocalStep(Protocol):
     """A model's `train_step` as it is, which updates the variables itself."""
 
     written: set[int]  # the positions in `model.weights` of those that it may change
+    trained: set[int]  # of those that an optimizer updates
 
     @property
     def optimizers(self) -> Optimizers: ...

@@ -54,9 +54,9 @@ class VariableBinding(ABC):
     def _alias(self, index: int) -> bool:
         """Try to make a variable's place in the buffer its memory. Returns whether that worked."""
 
-    def capture(self) -> bool:
+    def capture(self, indices: Collection[int] | None = None) -> bool:
         """Copy the variables to the buffer. Returns whether that changed anything."""
-        changed = [index for index in self._indices if not self._same(index)]
+        changed = [index for index in (self._indices if indices is None else indices) if not self._same(index)]
         for index in changed:
             self._buffers.weights[index][...] = self.read(index)
         return bool(changed)

@@ -13,6 +13,8 @@ from heteps.workers.keras import private
 from heteps.workers.keras.callbacks import is_writer
 from heteps.workers.keras.sources import Source
 from heteps.workers.keras.variables import inner_optimizer, rule_of
+from heteps.workers.streams import late_start
+from heteps.workers.worker import Worker
 
 _LARGE_TABLE_BYTES = 16 << 20
 
@@ -30,6 +32,22 @@ def check_optimizer(model: Any, mode: str) -> None:
     rule_of(optimizer)
     if optimizer.gradient_accumulation_steps and mode in ("bounded", "sync"):
         raise Unsupported(f'gradient_accumulation_steps in mode="{mode}"', 'Use a larger batch, or mode="async".')
+
+
+def recomputes_weights(optimizer: Any) -> bool:
+    """Whether an optimizer derives the weights from its slots, and so undoes what other workers add to them."""
+    return isinstance(optimizer, keras.optimizers.Ftrl | keras.optimizers.ScheduleFreeAdamW)
+
+
+def check_local_optimizers(optimizers: Sequence[Any], worker: Worker) -> None:
+    """Just after a declaration: refuse an optimizer that cannot go on from weights which it has not made itself."""
+    if worker.session.position.world_size > 1 or late_start(worker):
+        for optimizer in filter(recomputes_weights, optimizers):
+            other = 'mode="async"' if type(optimizer) is keras.optimizers.Ftrl else "another optimizer, such as AdamW"
+            raise Unsupported(
+                f"{type(optimizer).__name__} in local mode, on several workers or after a restart",
+                f"It computes the weights from its own state. Use {other}.",
+            )
 
 
 def tables_in_local_mode() -> Unsupported:

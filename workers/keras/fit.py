@@ -52,8 +52,8 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
     with pipeline.streams.tracing():
         learner = learner_for(backend, connection, model, pipeline, signature, given)
     pipeline.check.compare(learner.state.chiefs_sample)
-    rank = connection.session.position.rank
-    compatibility.check_tables(model, given, trained=learner.state.tables.trained, hint=rank == 0)
+    hint = connection.session.position.rank == 0 and signature.mode.name != "local"
+    compatibility.check_tables(model, given, trained=learner.state.tables.trained, hint=hint)
     hooks = Callbacks(given, model, connection, verbose=arguments.verbose, epochs=epochs.stop, steps=pipeline.steps)
     model.stop_training, epoch_logs = False, None
     with closing(pipeline), pipeline.streams.training(model.variables), ExitStack() as stack:

@@ -4,7 +4,7 @@ import dis
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import keras
@@ -23,20 +23,39 @@ def may_read_weights(callback: Any, hook: str) -> bool:
     found, seen = [getattr(callback, hook)], list[FunctionType]()
     while found:
         value = found.pop()
-        if isinstance(value, keras.Layer | keras.Variable) or len(seen) > _MOST_FUNCTIONS:
+        held = getattr(value, "__dict__", {}).values() if _is_helper(value) else ()
+        if any(map(_has_weights, (value, *held))) or len(seen) > _MOST_FUNCTIONS:
             return True
         owner = value.__self__ if isinstance(value, MethodType) else None
         if isinstance(value, partial):
             found += [value.func, *value.args, *value.keywords.values()]
         elif isinstance(value, list | tuple | dict):
             found += list(value.values() if isinstance(value, dict) else value)[:1]
-        elif isinstance(function := getattr(value, "__func__", value), FunctionType) and function not in seen:
+        elif isinstance(function := _function(value), FunctionType) and function not in seen:
             seen.append(function)
+            found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             for operation, name in _names_used(function.__code__):
                 if name in ("model", "_model"):
                     return True
                 found += _named(function, owner, operation, name)
     return False
+
+
+def _has_weights(value: Any) -> bool:
+    """A framework's own variable counts as a tensor."""
+    return isinstance(value, keras.Layer | keras.Variable) or (keras.ops.is_tensor(value) and hasattr(value, "assign"))
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether a value is an object of which the hook may use anything. Of a callback it is known what it uses."""
+    return not isinstance(value, ModuleType | type | keras.callbacks.Callback | keras.optimizers.Optimizer)
+
+
+def _function(value: Any) -> Any:
+    """The function behind a method or a `tf.function`."""
+    if isinstance(value, MethodType):
+        return value.__func__
+    return value.python_function if hasattr(type(value), "python_function") else value
 
 
 def _names_used(code: CodeType) -> Iterator[tuple[str, str]]:

@@ -25,6 +25,7 @@ class KerasLearner(Learner):
     """A compiled Keras model, its data and its batch callbacks. Making one declares the model."""
 
     trainer: Trainer
+    _step_has_hooks = False  # whether `on_train_batch_end` comes before the push, which then has what it changes
 
     def __init__(
         self,
@@ -37,20 +38,13 @@ class KerasLearner(Learner):
         optimizers: Sequence[Any],
     ) -> None:
         self._connection, self._exchange, self._run = connection, connection.worker.exchange, connection.run
-        self._model, self._pipeline, self._compiled_optimizer, self._optimizers = (
-            model,
-            pipeline,
-            model.optimizer,
-            optimizers,
-        )
+        self._model, self._pipeline = model, pipeline
+        self._compiled_optimizer, self._optimizers = model.optimizer, optimizers
         self.state = ModelState(backend, connection, shared, optimizers, signature, pipeline.fingerprint(model))
         # Whether the step has captured old copies of Normalization layers' weights, and must be compiled again.
         self._is_outdated = variables.refresh_normalization(model) and self.state.differed
-        self._binding, self._in_epoch, self._sample_bytes = (
-            self.state.binding,
-            False,
-            reader.size(pipeline.source.sample),
-        )
+        self._binding, self._in_epoch = self.state.binding, False
+        self._sample_bytes = reader.size(pipeline.source.sample)
         variables.vary_seeds(model.variables, connection.session.position.rank)
 
     @abstractmethod
@@ -103,7 +97,7 @@ class KerasLearner(Learner):
             try:
                 result = self._run(self.trainer.run(epoch))
                 if rest := self._steps % self._group:
-                    self._hooks("on_train_batch_end", self._number - rest + self._group, self._last)
+                    self._end_group(self._number - rest + self._group, hooks=True)
             finally:
                 self._in_epoch = False
             self._run(self.trainer.pull_true_weights())
@@ -146,11 +140,14 @@ class KerasLearner(Learner):
 
     def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
         yield from ()
-        return self._connection.unlocked(self._compute, batch, iteration)
+        update = self._connection.unlocked(self._compute, batch, iteration)
+        if self._step_has_hooks and self._steps % self._group == 0:
+            self._connection.unlocked(self._hooks, "on_train_batch_end", self._number, self._last)
+        return update
 
     def end_step(self, batch: Batch, *, failed: bool) -> bool:
         if failed or self._steps % self._group == 0:
-            self._connection.unlocked(self._hooks, "on_train_batch_end", self._number, self._last)
+            self._connection.unlocked(self._end_group, self._number, hooks=not self._step_has_hooks)
         if self._callbacks.due():
             self._connection.session.statistics.logs = shown = logs.plain(self._last)
             self._callbacks.show(self._number, logs.for_callbacks(shown))
@@ -160,12 +157,15 @@ class KerasLearner(Learner):
         if name := self.state.tables.replaced():
             raise Unsupported(f"a callback that sets the weights of the table '{name}'", "Set them between two fits.")
 
+    def _end_group(self, number: int, *, hooks: bool) -> None:
+        if hooks:
+            self._hooks("on_train_batch_end", number, self._last)
+        if self._callbacks.checkpoints:
+            self._callbacks.checkpoint(number, logs.for_callbacks(logs.plain(self._last)))
+
     def _hooks(self, hook: str, number: int, values: dict[str, Any]) -> None:
-        callbacks = self._callbacks
-        if listening := callbacks.listening[hook]:
+        if listening := self._callbacks.listening[hook]:
             with self._for_hook(hook):
                 shown = logs.for_callbacks(logs.plain(values))
                 for callback in listening:
                     getattr(callback, hook)(number, shown)
-        if callbacks.checkpoints and hook == "on_train_batch_end":
-            callbacks.checkpoint(number, logs.for_callbacks(logs.plain(values)))

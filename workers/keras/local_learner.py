@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import keras
 import numpy as np
 
 from heteps.protocol.messages.training import ModelSignature
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
-from heteps.workers.keras import logs, private, variables
+from heteps.workers.keras import compatibility, logs, private, variables
 from heteps.workers.keras.backend import Backend, LocalStep
 from heteps.workers.keras.input_pipeline import InputPipeline
 from heteps.workers.keras.learner import KerasLearner
@@ -25,6 +26,8 @@ class LocalLearner(KerasLearner):
     Batch hooks see this worker's own weights, and what they change in them is exchanged like a step.
     """
 
+    _step_has_hooks = True
+
     def __init__(
         self,
         backend: Backend,
@@ -36,22 +39,24 @@ class LocalLearner(KerasLearner):
         shared: Sequence[variables.SharedVariable],
     ) -> None:
         super().__init__(backend, connection, model, pipeline, signature, shared, list(step.optimizers.used))
+        compatibility.check_local_optimizers(self._optimizers, connection.worker)
         self._step = backend.compile_local(model, pipeline.source) if self._is_outdated else step
         self._step.optimizers.start(dict(zip(self._optimizers, self.state.iterations, strict=True)))
         self._own_steps, self._batch_size = 0, signature.reference
-        replica = VariableReplica(self._binding, self.state.buffers, self._step.optimizers.variables)
-        self._local = LocalExchange(connection.worker, replica)
+        self._scaled = variables.loss_scaled(model)
+        self._replica = VariableReplica(self._binding, self.state.buffers, self._step.optimizers.variables)
+        self._local = LocalExchange(connection.worker, self._replica)
         self._run(self._local.start())
         self.trainer = LocalTrainer(connection.worker, self, self._local)
 
     def finalize(self) -> None:
-        for optimizer in self._step.optimizers.used:
-            if optimizer.use_ema and self._own_steps:  # until its first step, a worker's averages are zeros
-                optimizer.finalize_variable_values(private.trained_by(optimizer))
+        optimizer = self._model.optimizer
+        if optimizer and optimizer.built and self._own_steps:  # until its first step, a worker's averages are zeros
+            optimizer.finalize_variable_values(private.trained_by(optimizer))
 
     def _compute(self, batch: Batch, iteration: int) -> Update:
         optimizers = self._step.optimizers
-        optimizers.follow(iteration, self._own_steps)
+        optimizers.follow(iteration, self._own_steps, self._scaled)
         if batch.epoch.batch_size != self._batch_size:
             self._batch_size = batch.epoch.batch_size
             optimizers.scale_rates(self._batch_size / self._exchange.reference)
@@ -66,11 +71,14 @@ class LocalLearner(KerasLearner):
     def _training(self) -> Iterator[None]:
         yield
         if self._exchange.superseded:  # no pull has loaded them
-            self._binding.load()
+            self._replica.load()
 
     def _after_epoch(self) -> None:
-        self._step.optimizers.follow(self.trainer.iterations, self._own_steps)
-        self._binding.capture()  # what the constraints have done is no change of the script's
+        self._step.optimizers.follow(self.trainer.iterations, self._own_steps, self._scaled)
+        outer = variables.inner_optimizer(self._model.optimizer)
+        if isinstance(outer, keras.optimizers.MultiOptimizer):  # which only hands the gradients on
+            private.raw_iterations(outer).assign(private.raw_iterations(self._optimizers[0]))
+        self._binding.capture(self.state.buffers.gradients.keys())  # a constraint's work is no change of the script's
 
     def _for_hook(self, hook: str) -> AbstractContextManager[None]:
         return nullcontext()

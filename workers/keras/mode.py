@@ -47,7 +47,7 @@ def for_servers(backend: Backend, model: Any, source: Source, mode: Mode) -> For
 def for_local(backend: Backend, model: Any, source: Source, mode: Mode) -> ForLocal:
     step = backend.compile_local(model, source)
     compatibility.check_built(model)
-    return ForLocal(step, variables.of_local_model(model, mode, step.written))
+    return ForLocal(step, variables.of_local_model(model, mode, step.trained, step.written))
 
 
 def compile_for(
@@ -65,7 +65,10 @@ def compile_for(
 
 def relied_on(model: Any, compiled: ForServers, callbacks: list[Any]) -> Requirement | None:
     """What a script would lose in local mode, if it has anything that async mode does otherwise."""
-    if variables.inner_optimizer(model.optimizer).use_ema:
+    optimizer = variables.inner_optimizer(model.optimizer)
+    if compatibility.recomputes_weights(optimizer):
+        return Requirement("async", f"{type(optimizer).__name__} computes the weights from its own state")
+    if optimizer.use_ema:
         return Requirement("async", "use_ema is to average the job's weights")
     if reader := weight_reader(callbacks):
         return Requirement("async", f"{reader} may read the weights between steps")

@@ -31,11 +31,11 @@ def describe(optimizers: Sequence[Any]) -> str:
 
 
 class SharedRate:
-    """The learning rate of one declared model. It is the chief's, or on a replay the one that the job has recorded."""
+    """The learning rates of one declared model. Each is the chief's, or on a replay the one that the job recorded."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._worker = connection, connection.worker
-        self._last: float | None = None
+        self._last: dict[Any, float] = {}  # by optimizer
         self._changed = False  # by the script, since the run that is being resumed
 
     def note_change(self, earlier: str, now: str) -> None:
@@ -55,7 +55,7 @@ class SharedRate:
         chiefs = self._connection.run(self._worker.barrier(Payload(rate=own))).chief.rate
         if own is None or chiefs is None:
             return
-        if self._worker.resumed and chiefs != own and own != self._last:  # this worker's script has set it
+        if self._worker.resumed and chiefs != own and own != self._last.get(optimizer):  # the script has set it
             self.note_change(f"{chiefs:.5g}", f"{own:.5g}")
-        self._last = own if self._worker.resumed and self._changed else chiefs
-        rate.assign(self._last)
+        self._last[optimizer] = own if self._worker.resumed and self._changed else chiefs
+        rate.assign(self._last[optimizer])

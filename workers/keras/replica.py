@@ -15,6 +15,7 @@ class VariableReplica:
 
     def __init__(self, binding: VariableBinding, buffers: Buffers, state: Callable[[], Iterable[Any]]) -> None:
         self._binding, self._bytes, self._state = binding, buffers.gradient_bytes, state
+        self._exchanged = buffers.gradients.keys()
         self._spans = cache(lambda start, stop: list(buffers.layout.spans(start, stop - start)))
 
     def read(self, start: int, stop: int) -> None:
@@ -30,7 +31,8 @@ class VariableReplica:
             self._binding.constrain_one(index)
 
     def load(self) -> None:
-        self._binding.load()
+        """Frozen weights stay as they are: if the script has set any, the chief's are shared between epochs."""
+        self._binding.load(self._exchanged)
 
     def mend(self) -> None:
         for variable in self._state():

@@ -34,6 +34,12 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
 
 
+def loss_scaled(model: Any) -> list[Any]:
+    """The optimizers inside the loss-scaling ones that are attributes of a model."""
+    held = vars(model).values()
+    return [each.inner_optimizer for each in held if isinstance(each, keras.optimizers.LossScaleOptimizer)]
+
+
 def accumulation(optimizer: Any) -> int:
     return int(optimizer.gradient_accumulation_steps or 1)
 
@@ -112,13 +118,13 @@ def averaged(weight: Any) -> SharedVariable:
     )
 
 
-def of_local_model(model: Any, mode: Mode, written: Collection[int]) -> list[SharedVariable]:
+def of_local_model(model: Any, mode: Mode, train: Collection[int], written: Collection[int]) -> list[SharedVariable]:
     """Every weight with its rule in local mode. A step changes those at the positions in `written`."""
 
     def shared(index: int, weight: Any) -> SharedVariable:
         if index not in written:
             return untrained(weight, Frozen())
-        if weight.trainable:
+        if weight.trainable or index in train:  # a GAN's step may freeze its critic after training it
             return exchanged(weight, trained_rule(mode))
         return untrained(weight, AddDelta()) if weight.aggregation == "sum" else averaged(weight)
 

@@ -31,7 +31,7 @@ from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.model_state import ModelState
 from heteps.workers.keras.private import global_seed_state, raw_iterations, set_global_seed, trained_by
 from heteps.workers.tensorflow import private
-from heteps.workers.tensorflow.local_loop import LocalLoop, needs_dataset
+from heteps.workers.tensorflow.local_loop import LocalLoop, needs_dataset, why_local
 from heteps.workers.tensorflow.loop_advice import LoopAdvice
 from heteps.workers.tensorflow.scope import ScopeVariables, declare_scope, is_shared
 
@@ -109,6 +109,9 @@ class CustomLoop:
             return apply()
         if private.in_xla() and not self.has_dataset:
             raise needs_dataset()
+        local.optimizers.note(optimizer, weights)
+        with tf.init_scope(), self.lock:  # so that a first trace runs on the chief's weights
+            local.declare()
         return local.update(optimizer, weights, apply, partial(self._between_steps, optimizer))
 
     def note_batch(self, examples: int) -> None:
@@ -118,24 +121,18 @@ class CustomLoop:
             self._between_steps(self._local.optimizers.used[0])
 
     @property
+    def is_expected(self) -> bool:
+        """Whether the script shows that it trains on the job with an optimizer that it has made outside the scope."""
+        return self.has_dataset or self._asked.name == "local"
+
+    @property
     def is_local(self) -> bool:
         return self._local is not None
 
     def _turn_local(self, optimizer: Any, weights: Sequence[Any], *, in_run: bool) -> LocalLoop | None:
         """Auto mode keeps a loop that async mode accepts there, since its script may read true weights at any step."""
-        why = ""
-        if (
-            self._asked == Mode("auto")
-            and not self._groups
-            and not self._backend.uses_tables(self._connection, weights)
-        ):
-            try:
-                variables.rule_of(optimizer)
-            except Unsupported as refusal:
-                why = f"the servers cannot run {refusal.setting}"
-            why = "the loop applies its optimizer outside `strategy.run`" if not in_run else why
-            why = "the loop's optimizer is compiled with XLA" if private.in_xla() else why
-        if why or self._asked.name == "local":
+        why = why_local(optimizer, in_run=in_run) if self._asked == Mode("auto") and not self._groups else ""
+        if (why and not self._backend.uses_tables(self._connection, weights)) or self._asked.name == "local":
             if isinstance(self._connection, Evaluator):
                 refuse_loop()
             self._local = LocalLoop(self._backend, self._connection, self.scope, self._asked, why)
@@ -191,8 +188,6 @@ class CustomLoop:
         `place` names this point of the script, and must be the same on all.
         """
         with self.lock:
-            if self._local and self._local.at_draws:  # another worker may have drawn a second batch
-                self._local.declare()
             broadcast = self._run(self._worker.barrier(payload, BarrierSignature(place)))
             if self._local:
                 self._local.declare(self.scope.new_weights)

@@ -15,6 +15,7 @@ from heteps.workers.exchange import Update
 from heteps.workers.keras import compatibility, variables
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.model_state import ModelState
+from heteps.workers.keras.private import raw_iterations
 from heteps.workers.keras.replica import VariableReplica
 from heteps.workers.local.choice import Requirement, choose
 from heteps.workers.local.exchange import LocalExchange
@@ -25,7 +26,7 @@ from heteps.workers.tensorflow.scope import ScopeVariables, declare_scope, is_sh
 
 
 class LocalLoop:
-    """The exchange of a script's own loop. Its caller holds the loop's lock, which `locked` takes for a graph.
+    """The exchange of a script's own loop. Its caller holds the loop's lock.
 
     heteps sees only the optimizers' updates, so each counts as a step. `between_steps` runs before every update, and
     deals with the one before. XLA can compile no such call, so there it runs whenever a batch is drawn.
@@ -40,7 +41,7 @@ class LocalLoop:
         self._declared = 0, 0  # the numbers of optimizers, and of variables that they train
         self._last: Update | None = None  # the update that is not counted yet
         self._first: Any = None  # the optimizer that was applied first since the last barrier
-        self._steps = 0
+        self._steps = self._updates = 0  # those that it has counted, and the optimizers' own before the last
         self._has_stepped = self._has_dropped = False  # since the last barrier: a step, and one that is not to count
         self._pushes = -1  # of the job, at the last pull
 
@@ -48,15 +49,17 @@ class LocalLoop:
         self, optimizer: Any, weights: Sequence[Any], apply: Callable[[], None], before: Callable[[], None]
     ) -> None:
         """Make an optimizer's update. `before` is to call `between_steps` when the update is about to run."""
-        self.optimizers.note(optimizer, weights)
-        if private.in_xla():
-            self.at_draws = True
-        elif tf.executing_eagerly():
-            before()
-        else:
-            with tf.control_dependencies([tf.py_function(before, [], [])]):
-                return self.optimizers.update(optimizer, weights, apply)
-        return self.optimizers.update(optimizer, weights, apply)
+        if tf.executing_eagerly() or private.in_xla():
+            self.at_draws |= private.in_xla()
+            with tf.init_scope():
+                before()
+            return self.optimizers.update(optimizer, weights, apply)
+        # TensorFlow orders the uses of each variable, but cannot see those that `before` makes.
+        with tf.control_dependencies(private.stateful_operations()):
+            called = tf.py_function(before, [], [])
+        with tf.control_dependencies([called]):
+            private.tf_variable(raw_iterations(optimizer)).read_value()  # Keras's increment waits for this
+            return self.optimizers.update(optimizer, weights, apply)
 
     def between_steps(self, optimizer: Any, examples: int) -> None:
         self.declare()
@@ -65,10 +68,9 @@ class LocalLoop:
             self._state.binding.load()
         self._first = self._first or optimizer
         self._has_stepped, self._has_dropped = True, self._exchange.replaying or self._exchange.redrawn
-        if not self._has_dropped:  # a batch counts once, however many optimizers a step has
-            self._last = Update(0.0, examples if optimizer is self._first else 0, 1)
+        self._last = Update(0.0, examples if optimizer is self._first else 0, 1)  # a batch counts for one optimizer
         self.optimizers.follow(self._local.progress.position, self._steps)
-        self._steps += 1
+        self._updates = self.optimizers.count_updates()
 
     def declare(self, anew: bool = False) -> None:
         """Declare the scope's variables, if that is due: at the first update, and for each new optimizer."""
@@ -78,9 +80,7 @@ class LocalLoop:
                 return
             self.gather(None)
         self._declared, optimizers, created = wanted, list(self.optimizers.used), self._scope.in_use()
-        own = {
-            id(private.tf_variable(variable)) for variable in self.optimizers.variables()
-        } | self.optimizers.trained.keys()
+        own = {*self.optimizers.trained, *(id(private.tf_variable(each)) for each in self.optimizers.variables())}
         shared = [variables.exchanged(each, trained_rule(self._mode)) for each in self.optimizers.trained.values()]
         shared += [variables.averaged(each) for each in created if id(each) not in own and is_shared(each)]
         if self._backend.uses_tables(self._connection, [each.variable for each in shared]):
@@ -89,10 +89,10 @@ class LocalLoop:
         mode = self._run(choose(self._worker, self._mode, size, Requirement("local", self._why)))
         signature = ModelSignature([], 1, mode, "whole", custom_loop=True)
         self._state = state = declare_scope(self._backend, self._connection, shared, optimizers, signature)
+        compatibility.check_local_optimizers(optimizers, self._worker)
         self.optimizers.start(dict(zip(optimizers, state.iterations, strict=True)))
-        self._local = LocalExchange(
-            self._worker, VariableReplica(state.binding, state.buffers, self.optimizers.variables)
-        )
+        replica = VariableReplica(state.binding, state.buffers, self.optimizers.variables)
+        self._local = LocalExchange(self._worker, replica)
         self._run(self._local.start())
         self._worker.local, self._steps, self._first, self._has_stepped = self, 0, None, False
         self._local.begin_epoch(self._clock)
@@ -130,8 +130,23 @@ class LocalLoop:
 
     def _count_last(self) -> Coroutine[None]:
         last, self._last = self._last, None
-        if last:
-            yield from self._local.after_step(last)
+        if last and self.optimizers.count_updates() > self._updates:  # a batch may be drawn only to be evaluated
+            self._steps += 1
+            if not self._has_dropped:
+                yield from self._local.after_step(last)
+
+
+def why_local(optimizer: Any, *, in_run: bool) -> str:
+    """Why async mode cannot make the update that an optimizer is about to. It is empty if async mode can."""
+    if private.in_xla():
+        return "the loop's optimizer is compiled with XLA"
+    if not in_run:
+        return "the loop applies its optimizer outside `strategy.run`"
+    try:
+        variables.rule_of(optimizer)
+    except Unsupported as refusal:
+        return f"the servers cannot run {refusal.setting}"
+    return ""
 
 
 def needs_dataset() -> Unsupported:

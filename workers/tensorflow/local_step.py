@@ -21,21 +21,25 @@ class CompiledLocalStep(TracedStep):
         super().__init__(model, source, jit_compile=private.wants_xla(model))
         if model.run_eagerly:  # a later step may train what the first has not
             self.written |= {index for index, weight in enumerate(model.weights) if weight.trainable}
-        weights = {id(weight.value) for weight in model.weights}
-        if foreign := [variable for key, variable in optimizers.trained.items() if key not in weights]:
+        optimizers.recall(self._assigned)
+        positions = {id(weight.value): index for index, weight in enumerate(model.weights)}
+        if foreign := [variable for key, variable in optimizers.trained.items() if key not in positions]:
             raise Unsupported(
                 f"training {foreign[0].name}, which is no weight of the model", "Create it with `add_weight`."
             )
+        self.trained = {positions[key] for key in optimizers.trained}
 
     def __call__(self, arrays: Arrays, *, usual: bool) -> tuple[NDArray[np.float64], dict[str, Any]]:
         metrics, *logs = self._call(arrays, usual=usual)
         return private.view(metrics)[1:].astype(np.float64), dict(zip(self._log_names, logs, strict=True))
 
     def _dry_run(self, batch: list[Any]) -> None:
-        self.optimizers.dry = True
+        were_eager, self.optimizers.dry = tf.config.functions_run_eagerly(), True
+        tf.config.run_functions_eagerly(True)  # a function of the script's would keep the trace that has no update
         try:
             self._run(*batch)
         finally:
+            tf.config.run_functions_eagerly(were_eager)
             self.optimizers.dry = False
 
     def _run(self, *batch: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,10 @@ class _Counts:
 
 
 _COUNTS: "weakref.WeakKeyDictionary[Any, _Counts]" = weakref.WeakKeyDictionary()
+
+
+def _own_count(optimizer: Any) -> int:
+    return int(private.view(_COUNTS[optimizer].own.read_value()))
 
 
 class OwnOptimizers:
@@ -47,18 +51,28 @@ class OwnOptimizers:
             with tf.init_scope():
                 _COUNTS[optimizer] = _Counts(tf.Variable(0, False, dtype=tf.int64), tf.Variable(1.0, False))
 
+    def recall(self, assigned: Sequence[Any]) -> None:
+        """Note the optimizers of a trace that assigns these variables. A function traced earlier calls no `update`."""
+        handles = {id(variable.handle) for variable in assigned}
+        self.used += [
+            each for each, counts in _COUNTS.items() if id(counts.own.handle) in handles and each not in self.used
+        ]
+
     def update(self, optimizer: Any, variables: Sequence[Any], apply: Callable[[], None]) -> None:
         """Make one update, as the optimizer would with no strategy."""
-        is_new = optimizer not in self.used
         self.note(optimizer, variables)
         if self.dry:
             return
-        if is_new and tf.executing_eagerly():
+        if tf.executing_eagerly() and optimizer not in self._starts:
             self._begin(optimizer, None)
-        counts, rate = _COUNTS[optimizer], tf.convert_to_tensor(optimizer.learning_rate)
-        with private.updating_alone(optimizer, counts.own, rate * tf.cast(counts.factor, rate.dtype)):
+        counts = _COUNTS[optimizer]
+        with private.updating_alone(optimizer, counts.own, counts.factor):
             apply()
         counts.own.assign_add(1)
+
+    def count_updates(self) -> int:
+        """The updates that they have made on this worker, all together."""
+        return sum(_own_count(optimizer) for optimizer in self.used)
 
     def variables(self) -> Iterator[Any]:
         """The state of the optimizers."""
@@ -70,14 +84,18 @@ class OwnOptimizers:
         for optimizer in self.used:
             self._begin(optimizer, iterations.get(optimizer))
 
-    def follow(self, job_steps: int, own_steps: int) -> None:
-        """Set `iterations` for so many steps of the job, each with as many updates as this worker's have had."""
+    def follow(self, job_steps: int, own_steps: int, scaled: Collection[Any] = ()) -> None:
+        """Set `iterations` for so many steps of the job, each with as many updates as this worker's have had.
+
+        An optimizer whose loss is `scaled` skips some updates, most of all its first. That says nothing of the others'.
+        """
         for optimizer, (start, own_start) in self._starts.items():
-            counts = _COUNTS[optimizer]
-            own = int(private.view(counts.own.read_value()))
-            count = start + round(job_steps * ((own - own_start) / own_steps if own_steps else 1))
+            own = _own_count(optimizer)
+            each = (own - own_start) / own_steps if own_steps else 1
+            each = max(math.ceil(each), 1) if optimizer in scaled else each
+            count = start + own - own_start + round((job_steps - own_steps) * each)
             private.assign(raw_iterations(optimizer), count)
-            counts.ahead = count - own
+            _COUNTS[optimizer].ahead = count - own
 
     def scale_rates(self, size: float) -> None:
         """Suit the rates to a batch of `size` reference batches. An adaptive optimizer does the root of that itself."""

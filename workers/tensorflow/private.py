@@ -25,7 +25,8 @@ Updater = Callable[[Any, Sequence[Any], Callable[[], None]], None]
 
 _updater: ContextVar[Updater | None] = ContextVar("updater", default=None)
 _counts: ContextVar[dict[Any, int] | None] = ContextVar("counts", default=None)
-_AUTO_XLA = "heteps_auto_xla"
+_AUTO_XLA = "heteps_auto_xla"  # of a model: whether it has left the choice of XLA to Keras
+_MADE_UNDER = "heteps_made_under"  # of a variable: the strategy in whose scope it was made
 
 
 class OptimizerUpdate(NamedTuple):
@@ -39,6 +40,8 @@ class OptimizerUpdate(NamedTuple):
 class StepRunner(Protocol):
     """The receiver of a custom loop's steps, and of the optimizer updates that they make."""
 
+    @property
+    def is_expected(self) -> bool: ...
     def step(self, function: Callable[[], Any]) -> Any: ...
     def take(self, update: OptimizerUpdate) -> None: ...
     def update(self, optimizer: Any, weights: Sequence[Any], apply: Callable[[], None], *, in_run: bool) -> None: ...
@@ -78,6 +81,10 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
         finally:
             self.take, self.alone = before
 
+    @property
+    def expects_loop(self) -> bool:
+        return not self.alone and self._loop.is_expected
+
     def update_in_loop(self, optimizer: Any, variables: Sequence[Any], apply: Callable[[], None]) -> None:
         """An `Updater` that gives a custom loop's updates to the loop."""
         if self.take == self._loop.take:
@@ -99,6 +106,7 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         variable = next_creator(**kwargs)
+        vars(variable)[_MADE_UNDER] = self._container_strategy()
         self._track(variable)
         return variable
 
@@ -158,10 +166,20 @@ class Extended(tf.distribute.StrategyExtended):  # type: ignore[misc]
 
 def route_keras() -> None:
     """Let heteps see every optimizer's update, and whether a model has left the choice of XLA to Keras."""
-    stock = keras.optimizers.Optimizer._backend_apply_gradients
-    if hasattr(stock, "__wrapped__"):
-        return
-    stock_compile, stock_jit = keras.Model.compile, keras.Model.jit_compile
+    if not hasattr(keras.optimizers.Optimizer._backend_apply_gradients, "__wrapped__"):
+        _route_optimizers()
+        _note_auto_xla()
+
+
+def _route_optimizers() -> None:
+    base, unconverted = keras.optimizers.Optimizer, tf.autograph.experimental.do_not_convert
+    stock_apply, stock = base.apply, base._backend_apply_gradients
+
+    @wraps(stock_apply)
+    def adopt_and_apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+        if strategy := _strategy_for(trainable_variables or optimizer._trainable_variables):
+            adopt(optimizer, strategy)
+        stock_apply(optimizer, grads, trainable_variables)
 
     @wraps(stock)
     def update(optimizer: Any, gradients: Any, variables: Any) -> None:
@@ -174,18 +192,35 @@ def route_keras() -> None:
         else:
             apply()
 
+    base.apply, base._backend_apply_gradients = unconverted(adopt_and_apply), unconverted(update)
+
+
+def _strategy_for(variables: Any) -> Any:
+    """The strategy of heteps that has the update of these variables, wherever their optimizer was made. Or None."""
+    if _updater.get():
+        return None
+    if in_own_scope():
+        return tf.distribute.get_strategy()
+    first = next(iter(variables), None) if isinstance(variables, Sequence) else None
+    strategy = None if first is None else getattr(tf_variable(first), _MADE_UNDER, None)
+    return strategy if strategy and strategy.extended.expects_loop else None
+
+
+def _note_auto_xla() -> None:
+    stock_compile, stock_set = keras.Model.compile, keras.Model.__setattr__
+
     @wraps(stock_compile)
     def compile_model(model: Any, *args: Any, **kwargs: Any) -> None:
         stock_compile(model, *args, **kwargs)
         given = signature(stock_compile).bind(model, *args, **kwargs).arguments
         vars(model)[_AUTO_XLA] = given.get("jit_compile", "auto") == "auto"
 
-    def set_jit(model: Any, value: Any) -> None:
-        vars(model).pop(_AUTO_XLA, None)
-        stock_jit.fset(model, value)
+    def set_attribute(model: Any, name: str, value: Any) -> None:
+        if name == "jit_compile":  # its own setter is not called for the value that it has already
+            vars(model).pop(_AUTO_XLA, None)
+        stock_set(model, name, value)
 
-    keras.optimizers.Optimizer._backend_apply_gradients = tf.autograph.experimental.do_not_convert(update)
-    keras.Model.compile, keras.Model.jit_compile = compile_model, stock_jit.setter(set_jit)
+    keras.Model.compile, keras.Model.__setattr__ = compile_model, set_attribute
 
 
 def wants_xla(model: Any) -> bool:
@@ -230,11 +265,14 @@ def outside_strategy() -> Iterator[None]:
 
 
 @contextmanager
-def updating_alone(optimizer: Any, iterations: Any, rate: Any) -> Iterator[None]:
-    """Have an optimizer update as it would with no strategy, at this count of steps and this rate."""
+def updating_alone(optimizer: Any, iterations: Any, factor: Any) -> Iterator[None]:
+    """Have an optimizer update as it would with no strategy, at this count of steps and `factor` times its rate."""
+    rate = tf.convert_to_tensor(keras.optimizers.Optimizer._get_current_learning_rate(optimizer))
+    rate *= tf.cast(factor, rate.dtype)
+    given = (lambda: rate) if callable(optimizer._learning_rate) else rate  # Adafactor tells the two apart
     with outside_strategy():
         alone = tf.distribute.get_strategy()
-        with _replaced(optimizer, _iterations=iterations, _learning_rate=rate, _distribution_strategy=alone):
+        with _replaced(optimizer, _iterations=iterations, _learning_rate=given, _distribution_strategy=alone):
             yield
 
 
@@ -297,6 +335,11 @@ def written_handles(function: Any) -> set[int]:
 
 def in_xla() -> bool:
     return not tf.executing_eagerly() and bool(control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph()))
+
+
+def stateful_operations() -> list[Any]:
+    """Those that the graph which is being built has so far."""
+    return [operation for operation in ops.get_default_graph().get_operations() if operation._is_stateful]
 
 
 def in_own_scope() -> bool:
