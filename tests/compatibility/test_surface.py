@@ -6,9 +6,12 @@ import heteps
 from tests.compatibility import RELEASED
 from tests.compatibility.surface import PARTS, breaks, json_facts, signature_facts
 
+# Auto mode keeps a script in async mode wherever it could tell the difference.
+CHANGED = {"Strategy has the default mode='async'": "Strategy has the default mode='auto'"}
+
 
 def released(part):
-    return set((RELEASED / "surface" / f"{part}.txt").read_text().splitlines())
+    return {CHANGED.get(fact, fact) for fact in (RELEASED / "surface" / f"{part}.txt").read_text().splitlines()}
 
 
 @pytest.mark.usefixtures("compiled")

@@ -11,16 +11,16 @@ from heteps.servers.server import Server, ServerOptions
 
 
 @contextmanager
-def job(shares):
+def job(shares, mode="auto", **settings):
     """A strategy that is the only worker of servers with these shares, and the first of those servers."""
     here = Address("127.0.0.1", 0)
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        policy = JobConfig(Cluster.of(len(shares)), Deadlines(120))
+        policy = JobConfig(Cluster.of(len(shares)), Deadlines(120))._replace(**settings)
         first = stack.enter_context(Server(here, 120, policy, ServerOptions(share=shares[0])))
         for share in shares[1:]:
             stack.enter_context(Server(here, 120, [first.address], ServerOptions(share=share)))
         patch.setenv("HETEPS_ADDRESS", str(first.address))
-        strategy = heteps.Strategy()
+        strategy = heteps.Strategy(mode)
         patch.undo()
         stack.callback(strategy._connection.close)
         yield strategy, first

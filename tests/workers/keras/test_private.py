@@ -19,17 +19,26 @@ def built(optimizer):
 
 OWNERS = {
     "compiled": (mlp, "_compile_metrics"),
-    "Model": (keras.Sequential, "_distribute_strategy _flatten_layers _non_trainable_variables"),
+    "Model": (
+        keras.Sequential,
+        "_distribute_strategy _flatten_layers _non_trainable_variables _resolve_auto_jit_compile",
+    ),
     "SGD": (lambda: built(keras.optimizers.SGD(momentum=0.5)), "_trainable_variables _var_key"),
     "Adam": (
         lambda: built(keras.optimizers.Adam(amsgrad=True)),
-        "_iterations _learning_rate _distribution_strategy _use_weight_decay _distributed_tf_update_step",
+        "_iterations _learning_rate _distribution_strategy _use_weight_decay _distributed_tf_update_step "
+        "_backend_apply_gradients _get_current_learning_rate",
     ),
     "ModelCheckpoint": (
         lambda: keras.callbacks.ModelCheckpoint,
         "_save_model _should_save_model _set_monitor_op _is_improvement",
     ),
-    "Operation": (lambda: tf.Operation, "_update_input"),
+    "Operation": (lambda: tf.Operation, "_update_input _is_stateful"),
+    "replica modes": (
+        lambda: tensorflow_private.distribute_lib,
+        "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode",
+    ),
+    "variable operations": (lambda: tensorflow_private.gen_resource_variable_ops, "assign_variable_op"),
     "tensor": (lambda: tf.ones(1), "_numpy"),
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
     "slicing": (lambda: private.array_slicing, "convert_to_sliceable train_validation_split"),
@@ -51,6 +60,11 @@ def test_names_are_where_private_py_expects(owner):
     make, names = OWNERS[owner]
     found = make()
     assert [name for name in names.split() if not hasattr(found, name)] == []
+
+
+def test_attributes_that_are_replaced_for_a_while_are_the_objects_own():
+    assert {"_iterations", "_learning_rate", "_distribution_strategy"} <= vars(keras.optimizers.Adam()).keys()
+    assert "_distribute_strategy" in vars(keras.Sequential())
 
 
 def test_weight_decay_is_still_a_merge_call_of_that_name():

@@ -93,8 +93,18 @@ ARGUMENTS = {
 }
 
 
-def assert_refused(job, name, build, arguments):
-    strategy, server = job
+NEED_LOCAL_MODE = [
+    "Adadelta",
+    "optimizer Adam",
+    "support the optimizer Adam",
+    "use_ema together",
+    "assigns to the trainable weight",
+    "applies 2 optimizer",
+    "applies 0 optimizer",
+]
+
+
+def assert_refused(strategy, server, name, build, arguments):
     with strategy.scope():
         model = build()
     epochs, before = len(server.status().epochs), model.get_weights()
@@ -106,13 +116,18 @@ def assert_refused(job, name, build, arguments):
 
 @pytest.mark.filterwarnings("ignore:The model does not have any trainable")
 @pytest.mark.parametrize("name", MODELS)
-def test_model(one_server, name):
-    assert_refused(one_server, name, MODELS[name], {})
+def test_model_in_async_mode(three_servers, in_mode, name):
+    assert_refused(in_mode("async"), three_servers[1], name, MODELS[name], {})
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in NEED_LOCAL_MODE])
+def test_model_in_any_mode(one_server, name):
+    assert_refused(*one_server, name, MODELS[name], {})
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_fit_argument(one_server, name):
-    assert_refused(one_server, name, mlp, ARGUMENTS[name]())
+    assert_refused(*one_server, name, mlp, ARGUMENTS[name]())
 
 
 @pytest.mark.parametrize(
@@ -144,7 +159,8 @@ def test_what_needs_async_mode(in_mode, mode):
 
 
 @pytest.mark.parametrize("message", ["outside `strategy.run`", "jit_compile=True"])
-def test_custom_step(strategy, message):
+def test_custom_step_in_async_mode(in_mode, message):
+    strategy = in_mode("async")
     with strategy.scope():
         weight, optimizer = keras.Variable([1.0]), optimizers.SGD(weight_decay=0.1)
         optimizer.build([weight])
