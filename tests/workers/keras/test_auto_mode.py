@@ -10,6 +10,7 @@ from heteps.protocol.messages.local import LinkSpeed
 from heteps.workers.local.links import Links
 from heteps.workers.tensorflow.step import CompiledStep
 from tests.support.keras_models import assert_trains_like_keras, data, mlp
+from tests.workers.keras.conftest import job
 
 X, Y = data()
 GAIN = 'mode="local" would be about'
@@ -69,11 +70,10 @@ def test_the_link_decides_and_trial_steps_leave_no_trace(three_servers, in_mode,
         return mlp(optimizer, middle, **compiled)
 
     link(rate)
-    (before,) = three_servers[1].status().workers
     assert_trains_like_keras(in_mode(), build, batch_size=35, epochs=2)
     line = said()
     assert f"{mode} mode, since an exchange of the" in line and "and a step" in line
-    assert three_servers[1].status().workers[0].examples == before.examples + 2 * len(X)
+    assert set(three_servers[1].status().epochs[-2].examples_by_shard) == {len(X)}
 
 
 class Reads(callbacks.Callback):
@@ -102,7 +102,6 @@ RELIED_ON = {
     'correction="divide"': lambda: ({"correction": "divide"}, {}),
     "Ftrl computes": lambda: ({}, {"build": lambda: mlp("ftrl")}),
     "total, which local mode would average": lambda: ({}, {"build": lambda: mlp("sgd", [Sums()])}),
-    "heteps.Embedding": lambda: ({}, {"build": with_table, "x": Y}),
 }
 
 
@@ -113,8 +112,14 @@ def test_a_script_keeps_what_it_relies_on(in_mode, link, said, reason):
     link(1.0)
     fit(in_mode(**options), **arguments)
     line = said()
-    assert "async mode" in line and reason in line
-    assert (GAIN in line) == (reason != "heteps.Embedding")  # which local mode refuses
+    assert "async mode" in line and reason in line and GAIN in line
+
+
+def test_a_table_keeps_the_job_in_async_mode(link, capsys):
+    link(1.0)
+    with job([1]) as (strategy, _):  # of its own, since it keeps the table
+        fit(strategy, with_table, Y)
+    assert "heteps: Training in async mode, since the job has a heteps.Embedding.\n" in capsys.readouterr().err
 
 
 def test_a_hook_that_only_logs_leaves_the_choice_free(in_mode, link, said):

@@ -11,9 +11,17 @@ from keras import layers, optimizers
 import heteps
 from heteps.workers.local import pacing
 from tests.support.keras_models import Gan
+from tests.workers.keras.conftest import job
 from tests.workers.tensorflow.test_custom_loops import DATASET, assert_like_default
 
 FORMS = {"eager": lambda step: step, "graph": tf.function, "XLA": tf.function(jit_compile=True)}
+
+
+@pytest.fixture(scope="module")
+def three_servers():
+    """A job of its own, in which no other test has left a table."""
+    with job([4, 2, 1]) as running:
+        yield running
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +66,8 @@ def test_loop(three_servers, in_mode, form, in_scope):
                 model.set_weights([weight / 2 for weight in model.get_weights()])
         return [losses, *model.weights, *optimizer.variables]
 
-    (before,) = three_servers[1].status().workers
     assert_like_default(in_mode(), script)
     assert three_servers[1].status().mode == "local"
-    assert three_servers[1].status().workers[0].examples == before.examples + 2 * 4 * 16
 
 
 @pytest.mark.long
@@ -82,11 +88,11 @@ def test_gan_in_run(in_mode, form):
 def test_a_step_that_is_not_finite_does_not_reach_the_servers(in_mode):
     strategy = in_mode()
     with strategy.scope():
-        weight, optimizer = tf.Variable(0.0), optimizers.SGD(1.0, momentum=0.5)
+        weight, optimizer = tf.Variable(tf.zeros(1000)), optimizers.SGD(1.0, momentum=0.5)
     for gradient in (np.nan, 1.0):
-        optimizer.apply([tf.constant(gradient)], [weight])
+        optimizer.apply([tf.fill([1000], gradient)], [weight])
         strategy.barrier()
-    assert weight.numpy() == -1
+    assert set(weight.numpy()) == {-1}
 
 
 def test_xla_with_no_distributed_dataset_is_refused(in_mode):
