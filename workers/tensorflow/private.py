@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.trainers.trainer import BaseTrainer
 from numpy.typing import NDArray
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute
@@ -207,7 +208,8 @@ def _strategy_for(variables: Any) -> Any:
 
 
 def _note_auto_xla() -> None:
-    stock_compile, stock_set = keras.Model.compile, keras.Model.__setattr__
+    """Wrap `BaseTrainer.compile`. Keras does not compile a loaded model whose `compile` is any other."""
+    stock_compile = BaseTrainer.compile
 
     @wraps(stock_compile)
     def compile_model(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -218,9 +220,9 @@ def _note_auto_xla() -> None:
     def set_attribute(model: Any, name: str, value: Any) -> None:
         if name == "jit_compile":  # its own setter is not called for the value that it has already
             vars(model).pop(_AUTO_XLA, None)
-        stock_set(model, name, value)
+        super(keras.Model, model).__setattr__(name, value)
 
-    keras.Model.compile, keras.Model.__setattr__ = compile_model, set_attribute
+    BaseTrainer.compile, keras.Model.__setattr__ = compile_model, set_attribute
 
 
 def wants_xla(model: Any) -> bool:

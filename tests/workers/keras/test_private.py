@@ -67,6 +67,11 @@ def test_attributes_that_are_replaced_for_a_while_are_the_objects_own():
     assert "_distribute_strategy" in vars(keras.Sequential())
 
 
+def test_a_loaded_model_is_still_compiled(strategy, tmp_path):
+    mlp("sgd").save(tmp_path / "model.keras")
+    assert keras.saving.load_model(tmp_path / "model.keras").compiled
+
+
 def test_weight_decay_is_still_a_merge_call_of_that_name():
     assert "distributed_apply_weight_decay" in inspect.getsource(keras.optimizers.SGD._apply_weight_decay)
 
