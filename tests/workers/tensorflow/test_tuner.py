@@ -40,7 +40,8 @@ def test_a_trial_that_diverges_fails_alone(strategy, tmp_path):
 
 
 @pytest.mark.long
-def test_a_failed_job_or_a_refused_setting_ends_the_search(strategy, tmp_path, monkeypatch):
+def test_a_failed_job_or_a_refused_setting_ends_the_search(in_mode, tmp_path, monkeypatch):
+    strategy = in_mode("async")
     tuner = tuner_of(strategy, tmp_path, [0.1, 0.2], keras.optimizers.Adadelta)
     with pytest.raises(HetepsError, match="Adadelta"):
         tuner.search(**FIT)
