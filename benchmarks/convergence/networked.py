@@ -16,7 +16,7 @@ class NetworkedCluster(SimulatedCluster):
     """A cluster on which any model's weights take `crossing` steps of the fastest worker over one card.
 
     Each byte of a tiny model stands for many, so that headers count as little as they do for a real one. The passes
-    through the data are cut into epochs of EPOCH_BATCHES.
+    through the data are cut into epochs of EPOCH_BATCHES. The server "sg0-1" shares the card of the worker "g0-1".
     """
 
     def __init__(self, crossing: float, **arguments: Any) -> None:
@@ -25,7 +25,9 @@ class NetworkedCluster(SimulatedCluster):
 
     def _run(self, spec: TrainingSpec, simulated: SimulatedModel) -> Result:
         inflation, size = self._bytes / simulated.layout.pushed_size, EPOCH_BATCHES * spec.reference
-        self._hardware = {name: own._replace(inflation=inflation) for name, own in self._hardware.items()}
+        self._hardware = {
+            name: own._replace(inflation=inflation, host=name.removeprefix("s")) for name, own in self._hardware.items()
+        }
         random = np.random.RandomState(self._seed)
         passes = np.concatenate([random.permutation(spec.examples) for _ in range(spec.epochs)])
 

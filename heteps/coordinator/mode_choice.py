@@ -39,7 +39,7 @@ def choose(job: Job, worker: Member, message: ChooseMode) -> Choice | None:
     job.changes += is_new
     if message.measurement is None:
         return Choice(number)
-    measured = [each for at, each in job.measurements.values() if at == number and each]
+    measured = {instance: each for instance, (at, each) in job.measurements.items() if at == number and each}
     job.choice, job.measurements = _decide(job, number, measured), {}
     job.changed()
     return job.choice
@@ -73,9 +73,11 @@ def _known(job: Job, number: int) -> Choice | None:
     return known
 
 
-def _decide(job: Job, number: int, measured: Sequence[Measurement]) -> Choice:
+def _decide(job: Job, number: int, by_instance: Mapping[str, Measurement]) -> Choice:
     servers = {server.info.address: server for server in job.membership.servers()}
-    cards = _cards(measured, list(servers))
+    hosts = {worker.info.instance_id: worker.info.host for worker in job.membership.workers()}
+    measured = list(by_instance.values())
+    cards = _cards([(hosts.get(instance), each) for instance, each in by_instance.items()], servers)
     exchanges = [_exchange_seconds(each, cards) for each in measured]
     timed = [
         (each.step_seconds, seconds) for each, seconds in zip(measured, exchanges, strict=True) if each.step_seconds
@@ -102,9 +104,15 @@ def _decide(job: Job, number: int, measured: Sequence[Measurement]) -> Choice:
     return Choice(number, mode, reason)
 
 
-def _cards(measured: Sequence[Measurement], addresses: Sequence[str]) -> dict[str, float]:
-    """Each server's bytes a second: the best that a worker has seen. One that none has measured counts as the best."""
-    best = {a: max((each.links[a].rate for each in measured if a in each.links), default=0.0) for a in addresses}
+def _cards(measured: Sequence[tuple[str | None, Measurement]], servers: Mapping[str, Member]) -> dict[str, float]:
+    """Each server's bytes a second: the best that a worker has seen, if possible one on another host.
+
+    A server that none has measured counts as the best. `measured` has each worker's host.
+    """
+    best = {}
+    for address, server in servers.items():
+        seen = ((host != server.info.host, own.links[address].rate) for host, own in measured if address in own.links)
+        best[address] = max(seen, default=(False, 0.0))[1]
     fastest = max(best.values(), default=0.0) or 1.0
     return {address: rate if 0 < rate * _ALIKE < fastest else fastest for address, rate in best.items()}
 

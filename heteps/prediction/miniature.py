@@ -37,7 +37,7 @@ def miniature(fleet: Fleet, on_pull: Callable[[], None]) -> Miniature:
     """
     real = {name: server.size for name, server in fleet.servers.items()}
     if fleet.is_local:
-        scale, least = max(fleet.push_bytes / _LOCAL_BYTES, 1), fragments.LEAST_OF_A_SERVER * fragments.SMALLEST_BYTES
+        scale, least = max(fleet.push_bytes / _LOCAL_BYTES, 1), fragments.SMALLEST_BYTES
         sizes = {name: max(aligned(math.ceil(size / scale)), min(size, least)) for name, size in real.items()}
     else:
         scale, sizes = 0, {name: min(size, ALIGNMENT) for name, size in real.items()}

@@ -37,6 +37,7 @@ class Hardware(NamedTuple):
     apply_seconds: float = APPLY_SECONDS
     apply_rate: float = APPLY_RATE
     inflation: float = 1.0  # the bytes that each byte of a buffer that it serves stands for
+    host: str = ""  # members that name the same one share a network card, and need none between them
 
     def step_seconds(self, examples: float, noise: random.Random | None = None) -> float:
         """The time of one step: the mean, or with `noise` a sample. Its jitter is log-normal."""
@@ -179,3 +180,12 @@ class Machine:
         """Seconds so far, by part."""
         worked = self._worked - max(self._free - self._loop.now, 0.0)
         return {"processor": worked, "incoming": self.incoming.busy, "outgoing": self.outgoing.busy}
+
+
+def machines(loop: EventLoop, hardware: Mapping[str, Hardware]) -> dict[str, Machine]:
+    """Each member's machine. Those on one host have the card of the first."""
+    found, hosts = {name: Machine(loop, own) for name, own in hardware.items()}, dict[str, Machine]()
+    for name, machine in found.items():
+        first = hosts.setdefault(machine.hardware.host or name, machine)
+        machine.outgoing, machine.incoming = first.outgoing, first.incoming
+    return found

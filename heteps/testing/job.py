@@ -9,7 +9,7 @@ from heteps.config.job import JobConfig
 from heteps.errors import JobFailed
 from heteps.testing.faults import Fault, Injector, Schedule
 from heteps.testing.groups import group_of
-from heteps.testing.hardware import Hardware, Machine, usual_speeds
+from heteps.testing.hardware import Hardware, machines, usual_speeds
 from heteps.testing.loop import EventLoop, Process
 from heteps.testing.members import Members
 from heteps.testing.models import SimulatedModel
@@ -46,10 +46,8 @@ class SimulatedJob:
     ) -> None:
         self.loop = loop = EventLoop()
         cluster, usual = config.cluster, usual_speeds(config.cluster, spec.reference)
-        self.machines = {
-            name: Machine(loop, own._replace(speed=own.speed or usual.get(group_of(name), 0.0)))
-            for name, own in hardware.items()
-        }
+        speeds = {name: own.speed or usual.get(group_of(name), 0.0) for name, own in hardware.items()}
+        self.machines = machines(loop, {name: own._replace(speed=speeds[name]) for name, own in hardware.items()})
         self._servers = schedule.servers
         self._network = Network(loop, self.machines)
         self._members = Members(self._network, config)

@@ -223,9 +223,9 @@ class Members:
             process.name, known, self._config.deadlines, lambda: self._loop.now, awake=process.awake
         )
 
-    def _info(self, role: Role, host: str, others: dict[str, Any]) -> MemberInfo:
-        pid = next(self._pids)
-        return structs.replace(MemberInfo(role, host, str(pid), pid, host), **others)
+    def _info(self, role: Role, name: str, others: dict[str, Any]) -> MemberInfo:
+        pid, host = next(self._pids), self.network.machines[name].hardware.host or name
+        return structs.replace(MemberInfo(role, name, str(pid), pid, host), **others)
 
     def _serve(self, process: Process, node: Node) -> Coroutine[None]:
         try:

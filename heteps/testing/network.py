@@ -182,6 +182,7 @@ class Call:
             return
         source, target = network.machines[sender.name], network.machines[receiver.name]
         size = len(parts[0]) + sum(map(len, parts[1:])) * (source if reply else target).hardware.inflation
+        size *= source.outgoing is not target.outgoing
         passed = partial(
             self._passed, sender, receiver, parts, reply, (source.hardware.delay + target.hardware.delay) / 2
         )

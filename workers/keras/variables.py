@@ -111,22 +111,27 @@ def exchanged(weight: Any, rule: Rule) -> SharedVariable:
     return untrained(weight, rule)._replace(constraint=weight.constraint)
 
 
-def averaged(weight: Any) -> SharedVariable:
+def averaged(weight: Any, forget: float = 1.0) -> SharedVariable:
     """State that workers average in local mode. A reply is added to it, which must leave no variance negative."""
-    return untrained(weight, Average())._replace(
+    return untrained(weight, Average(forget))._replace(
         constraint=keras.ops.relu if "moving_variance" in weight.name else None
     )
 
 
 def of_local_model(model: Any, mode: Mode, train: Collection[int], written: Collection[int]) -> list[SharedVariable]:
     """Every weight with its rule in local mode. A step changes those at the positions in `written`."""
+    forgets = {
+        id(own): _state_rule(each, own).forget for each in private.layers(model) for own in private.own_state(each)
+    }
 
     def shared(index: int, weight: Any) -> SharedVariable:
         if index not in written:
             return untrained(weight, Frozen())
         if weight.trainable or index in train:  # a GAN's step may freeze its critic after training it
             return exchanged(weight, trained_rule(mode))
-        return untrained(weight, AddDelta()) if weight.aggregation == "sum" else averaged(weight)
+        if weight.aggregation == "sum":
+            return untrained(weight, AddDelta())
+        return averaged(weight, forgets.get(id(weight)) or 1.0)
 
     return [shared(index, weight) for index, weight in enumerate(model.weights)]
 

@@ -4,7 +4,8 @@ from heteps.protocol.messages.local import Fleet, Pace
 from heteps.protocol.rounding import EXACT, Bits
 
 ROUND_STEPS = 2  # of the fastest worker: the shortest round
-MOST_COST = 0.04  # of a worker's time, for reading and merging weights
+# The part of a worker's time that reading and merging weights may take. Short rounds gain a large fleet more.
+COST_A_WORKER, LEAST_COST, MOST_COST = 0.015, 0.04, 0.12
 LONE_ROUND_SECONDS = 1.0  # a job's only worker pushes just so that little is lost with it
 _REQUEST_SECONDS = 2e-4  # for which each push takes the interpreter from the steps
 _FULL, _FREE = (
@@ -60,7 +61,8 @@ class Pacing:
     def due(self, seconds: float, fleet: Fleet, fragments: int) -> int:
         """How many fragments are to be read after a step of so many seconds. What the link cannot take is forgone."""
         wanted = ROUND_STEPS * (fleet.step_seconds or self._step.value)
-        affordable = fragments * (2 * self._copy.value + _REQUEST_SECONDS) / MOST_COST
+        cost = min(max(COST_A_WORKER * fleet.workers, LEAST_COST), MOST_COST)
+        affordable = fragments * (2 * self._copy.value + _REQUEST_SECONDS) / cost
         round_seconds = max(wanted, affordable, LONE_ROUND_SECONDS * (fleet.workers == 1))
         self._choose_bits(round_seconds, lone=fleet.workers == 1)
         due, self._credit = divmod(self._credit + fragments * seconds / round_seconds, 1)

@@ -12,8 +12,7 @@ from heteps.protocol.layout import Layout
 from heteps.protocol.memory import ALIGNMENT
 from heteps.protocol.messages.base import Range
 
-FRAGMENTS = 8  # of a model, about
-LEAST_OF_A_SERVER = 2
+FRAGMENTS = 8  # of a model, about. Each costs a worker a request in every round
 SMALLEST_BYTES = 1 << 10  # of weights that are pushed. A tiny model has fewer fragments,
 LARGEST_BYTES = 16 << 20  # and a large one more,
 MOST_FRAGMENTS = 128  # up to so many
@@ -35,8 +34,7 @@ def cut(layout: Layout, parts: Sequence[Sequence[Range]]) -> list[Fragment]:
         size = sum(
             stop - start for (start, stop), each in zip(extents, layout.sections, strict=True) if each.rule.pushed
         )
-        count = max(round(wanted * size / layout.pushed_size), LEAST_OF_A_SERVER)
-        count = max(min(count, size // SMALLEST_BYTES), 1)
+        count = max(min(round(wanted * size / layout.pushed_size), size // SMALLEST_BYTES), 1)
         for index in range(count):
             own = [(_edge(extent, index / count), _edge(extent, (index + 1) / count)) for extent in extents]
             held = sum((b - a) * (1 + len(each.rule.slots)) for (a, b), each in zip(own, layout.sections, strict=True))

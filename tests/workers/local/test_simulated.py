@@ -209,3 +209,11 @@ def test_placement_follows_the_measured_links_unless_the_file_gives_them(declare
     servers = drift(SimulatedCluster(cluster, speed=LAB, bandwidth=links), steps=20, mode="auto").report["servers"]
     assert servers[2]["weight_bytes"] / (4 * WEIGHTS) == pytest.approx(part, rel=0.3)
     assert [server["reason"].endswith("(measured)") for server in servers] == [True, True, not declared]
+
+
+def test_a_worker_beside_a_server_does_not_make_its_card_look_fast():
+    cluster = lab(10)
+    for name in ("server-0", "worker-0"):
+        cluster._hardware[name] = cluster._hardware[name]._replace(host="both")
+    servers = drift(cluster, steps=20, mode="auto").report["servers"]
+    assert [server["weight_bytes"] / (4 * WEIGHTS) for server in servers] == pytest.approx([1 / 3] * 3, rel=0.01)
