@@ -4,7 +4,8 @@ Both ends of a link keep the same *base*: the weights as far as they have told e
 difference from the base, and both add it to theirs. What the rounding has left out is thus part of the next one.
 
 With 8 or 4 bits, a block of values is its largest magnitude as a float32, and then each value as a whole number of
-127ths or 7ths of that. With 16 bits the values are bfloat16, and with 32 they are exact.
+127ths or 7ths of that. With 2 bits, it is the mean magnitudes of its larger and of its smaller values as bfloat16, and
+then for each value which of them it gets, and its sign. With 16 bits the values are bfloat16, and with 32 exact.
 """
 
 from typing import Literal
@@ -16,10 +17,11 @@ from heteps.optimizers.kernels import Floats, checksum, kernel
 from heteps.protocol.compression import BLOCK, from_bf16, to_bf16
 from heteps.protocol.memory import Buffer
 
-Bits = Literal[4, 8, 16, 32]
+Bits = Literal[2, 4, 8, 16, 32]
 
 EXACT: Bits = 32
 _SMALLEST = np.float32(1e-30)  # a block with no larger magnitude is zeros, since its unit would have no inverse
+_UNITS = 1 << 22  # of a block's largest magnitude, so that its sums are of 32-bit integers, which vectorise
 
 
 def packed_size(size: int, bits: Bits) -> int:
@@ -76,13 +78,50 @@ def _encode(values: Floats, block: NDArray[np.uint8], bits: int) -> None:
         block[:4].view(np.uint32)[0] = largest
         top, levels, half = block[:4].view(np.float32)[0], block[4:].view(np.int8), values.size // 2
         inverse = np.float32((1 << bits - 1) - 1) / top if top > _SMALLEST else np.float32(0)
-        if bits == 8:
+        if bits == 2:
+            _encode_two_bits(values, block, np.float32(_UNITS) / top if top > _SMALLEST else np.float32(0))
+        elif bits == 8:
             for i in range(values.size):
                 levels[i] = np.int32(np.rint(values[i] * inverse))
         else:  # a byte has a value of each half of the block
             second = values[half:]
             for i in range(half):
                 levels[i] = np.int32(np.rint(values[i] * inverse)) & 15 | np.int32(np.rint(second[i] * inverse)) << 4
+
+
+@kernel
+def _encode_two_bits(values: Floats, block: NDArray[np.uint8], inverse: np.float32) -> None:
+    """Each value gets the mean of its class, so the error is smaller than the block however the values lie."""
+    total = larger_total = larger_count = np.int32(0)
+    for i in range(values.size):
+        total = np.int32(total + np.int32(abs(values[i]) * inverse))
+    # The first is the best for normally distributed values. The second keeps a few large ones from lagging behind.
+    limit = np.int32(max(1.25 * total / values.size, 0.3 * _UNITS))
+    for i in range(values.size):
+        units = np.int32(abs(values[i]) * inverse)
+        larger_total = np.int32(larger_total + (units if units > limit else 0))
+        larger_count = np.int32(larger_count + (units > limit))
+    header, codes, unit = block[:4], block[4:], 1 / inverse if inverse else 0.0
+    header.view(np.float32)[0] = unit * (total - larger_total) / (values.size - larger_count)
+    smaller = header.view(np.uint32)[0] >> 16
+    header.view(np.float32)[0] = unit * larger_total / max(int(larger_count), 1)
+    header.view(np.uint16)[0], codes[:] = smaller, 0
+    for quarter in range(4):  # a byte has a value of each quarter of the block
+        part = values[quarter * codes.size :]
+        for i in range(codes.size):
+            code = np.int32(np.int32(abs(part[i]) * inverse) > limit) | np.int32(part[i] < 0) << 1
+            codes[i] |= np.uint8(code << 2 * quarter)
+
+
+@kernel
+def _decode_two_bits(block: NDArray[np.uint8], values: Floats) -> None:
+    header, codes = block[:4].view(np.uint32)[0], block[4:]
+    smaller, larger = np.uint32(header << 16), np.uint32(header & 0xFFFF0000)
+    for quarter in range(4):
+        part = values[quarter * codes.size :].view(np.uint32)
+        for i in range(codes.size):
+            code = np.uint32(codes[i] >> 2 * quarter)
+            part[i] = np.uint32((larger if code & 1 else smaller) | (code & 2) << 30)
 
 
 @kernel
@@ -93,6 +132,8 @@ def _decode(block: NDArray[np.uint8], values: Floats, bits: int) -> None:
             values[i] = exact[i]
     elif bits == 16:
         from_bf16(block.view(np.uint16), values.view(np.uint32))
+    elif bits == 2:
+        _decode_two_bits(block, values)
     else:
         unit, levels = block[:4].view(np.float32)[0] / np.float32((1 << bits - 1) - 1), block[4:].view(np.int8)
         if bits == 8:

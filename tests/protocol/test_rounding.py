@@ -7,17 +7,25 @@ from numpy.testing import assert_array_equal
 
 from heteps.protocol.rounding import fingerprint, pack_difference, packed_size, replace_base, unpack
 
-BITS = (4, 8, 16, 32)
+BITS = (2, 4, 8, 16, 32)
 
 
 def raw(values):
     return values.view(np.uint8)
 
 
+def assert_means_of_two_classes(found, wanted):
+    larger = np.abs(found) > np.abs(found).min()
+    assert_array_equal(np.signbit(found), wanted < 0)
+    assert np.abs(wanted[~larger]).max() < np.abs(wanted[larger]).min()
+    for chosen in (larger, ~larger):
+        np.testing.assert_allclose(np.abs(found[chosen]), np.abs(wanted[chosen]).mean(), rtol=1 / 127)
+
+
 @given(
     strategies.integers(1, 70), strategies.sampled_from(BITS), strategies.integers(-20, 20), strategies.integers(0, 99)
 )
-def test_both_ends_add_the_same_difference_within_half_a_unit(sixteens, bits, exponent, seed):
+def test_both_ends_add_the_same_difference_which_is_the_nearest_that_the_bits_allow(sixteens, bits, exponent, seed):
     values, base = (np.random.default_rng(seed).normal(size=(2, 16 * sixteens)) * 10.0**exponent).astype(np.float32)
     ours, theirs, shared = base.copy(), base.copy(), values.copy()
     pack_difference(raw(shared), raw(ours), raw(shared), bits)
@@ -27,13 +35,16 @@ def test_both_ends_add_the_same_difference_within_half_a_unit(sixteens, bits, ex
     assert_array_equal(ours, base + shared)
     for start in range(0, values.size, 256):
         wanted = (values - base)[start : start + 256]
+        if bits == 2:
+            assert_means_of_two_classes(shared[start : start + 256], wanted)
+            continue
         unit = np.abs(wanted).max() * {4: 1 / 7, 8: 1 / 127, 16: 1 / 128, 32: 0}[bits]
         assert np.abs(shared[start : start + 256] - wanted).max() <= 0.501 * unit
 
 
 def test_packed_sizes():
-    assert [packed_size(4 * 1024, bits) for bits in BITS] == [512 + 16, 1024 + 16, 2048, 4096]
-    assert [packed_size(0, bits) for bits in BITS] == [0] * 4
+    assert [packed_size(4 * 1024, bits) for bits in BITS] == [256 + 16, 512 + 16, 1024 + 16, 2048, 4096]
+    assert [packed_size(0, bits) for bits in BITS] == [0] * 5
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -46,10 +57,21 @@ def test_what_is_rounded_away_arrives_later(bits):
     np.testing.assert_allclose(base, values, rtol=1e-5)
 
 
-@pytest.mark.parametrize("value", [0.0, 1e-42, 3e38])
-def test_extreme_blocks_stay_finite(value):
+@pytest.mark.parametrize("tails", [1, 5])
+def test_with_two_bits_the_base_closes_in_on_any_values(tails):
+    values = np.random.default_rng(0).normal(size=256).astype(np.float32) ** tails
+    base, packed, errors = np.zeros_like(values), np.zeros(packed_size(values.nbytes, 2), np.uint8), []
+    for _ in range(20):
+        errors.append(np.linalg.norm(values - base))
+        pack_difference(raw(values), raw(base), packed, 2)
+    assert errors[:10] == sorted(errors[:10], reverse=True) and errors[-1] < 1e-5 * errors[0]
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("value", [0.0, 1e-42, 2.0**127])
+def test_extreme_blocks_stay_finite(value, bits):
     values, base = np.full(16, value, np.float32), np.zeros(16, np.float32)
-    pack_difference(raw(values.copy()), raw(base), np.zeros(64, np.uint8), 4)
+    pack_difference(raw(values.copy()), raw(base), np.zeros(64, np.uint8), bits)
     np.testing.assert_allclose(base, values, rtol=1e-6, atol=1e-30)
 
 

@@ -12,7 +12,7 @@ _FULL, _FREE = (
     0.8,
     0.4,
 )  # of a round that the link is busy for: above the one fewer bits are taken, below the other more
-_WIDTHS: tuple[Bits, ...] = (EXACT, 8, 4)
+WIDTHS: tuple[Bits, ...] = (EXACT, 8, 4, 2)
 _BITS: dict[str, Bits] = {"none": EXACT, "bf16": 16, "int8": 8}  # of HETEPS_COMPRESSION
 _MEMORY = 20  # samples of a running mean
 _OUTLIER = 4  # times the mean, such as a step that was traced again
@@ -87,4 +87,4 @@ class Pacing:
         """The most bits that the link has time for. A lone worker rounds nothing, and so equals plain training."""
         if not self._is_set:
             load = 0.0 if lone else self._link_seconds / round_seconds / EXACT
-            self.bits = next((b for b in _WIDTHS if load * b <= (_FREE if b > self.bits else _FULL)), _WIDTHS[-1])
+            self.bits = next((b for b in WIDTHS if load * b <= (_FREE if b > self.bits else _FULL)), WIDTHS[-1])

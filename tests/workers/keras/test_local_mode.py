@@ -279,3 +279,11 @@ def test_a_table_is_refused(local):
         model.compile("sgd", "mse")
     with pytest.raises(heteps.HetepsError, match=r'heteps\.Embedding in mode="local"'):
         model.fit(Y[:, None], Y[:, None], verbose=0)
+
+
+def test_a_merge_leaves_a_variable_alone_that_was_assigned_the_same_tensor(strategy):
+    online, target = (untrained(keras.Variable(np.zeros(400_000, "float32")), AddDelta()) for _ in range(2))
+    binding = strategy._backend.bind([online, target], Buffers(Layout([online.described, target.described])))
+    target.variable.assign(online.variable)
+    binding.add_part(0, 5, np.ones(10, "float32"))
+    assert (online.variable.numpy().sum(), target.variable.numpy().sum()) == (10, 0)

@@ -212,8 +212,7 @@ def test_placement_follows_the_measured_links_unless_the_file_gives_them(declare
 
 
 def test_a_worker_beside_a_server_does_not_make_its_card_look_fast():
-    cluster = lab(10)
-    for name in ("server-0", "worker-0"):
-        cluster._hardware[name] = cluster._hardware[name]._replace(host="both")
+    cluster = lab(bandwidth={"*": "8Mbit", "server-1": "0.8Mbit", "worker-1": "0.8Mbit"})
+    cluster._hardware = {name: own._replace(host=name[-1]) for name, own in cluster._hardware.items()}
     servers = drift(cluster, steps=20, mode="auto").report["servers"]
-    assert [server["weight_bytes"] / (4 * WEIGHTS) for server in servers] == pytest.approx([1 / 3] * 3, rel=0.01)
+    assert [server["weight_bytes"] / (4 * WEIGHTS) for server in servers] == pytest.approx([0.5, 0, 0.5], abs=0.06)
