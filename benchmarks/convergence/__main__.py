@@ -37,7 +37,7 @@ def main(
         for name in given:
             if name not in known:
                 sys.exit(f"There is no {kind} '{name}'. {suggestion(name, known)}")
-    if "recommender" in models:
+    if "recommender" in models and not all("network" in name for name in studies):
         ratings(folders)  # they cannot be downloaded, so their absence is told before hours of training
     in_processes = partial(train_all, folders=folders, processes=processes or max(1, int(machine.cores())))
     results, met = Results(out, range(first_seed, first_seed + seeds), in_processes), True

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import chain, count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from heteps.config import units
 from heteps.config.arguments import number
@@ -71,7 +71,7 @@ def described(
         "apply_rate": (of_servers, partial(number, positive=True)),
     }
     cards = {name: rate for name in servers if (rate := cluster.servers[group_of(name)].bandwidth)}
-    found: dict[str, dict[str, float]] = {name: {} for name in (*servers, *workers)}
+    found: dict[str, dict[str, Any]] = {name: {} for name in (*servers, *workers)}
     for what, (groups, check) in kinds.items():
         if (setting := given.get(what)) is None:
             setting = {}

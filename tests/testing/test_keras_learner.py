@@ -44,6 +44,15 @@ def test_one_worker_or_sync_mode_equals_plain_keras(workers, mode, middle):
     assert losses[-1] == pytest.approx(plain.evaluate(x, y, verbose=0)[0], abs=1e-5)
 
 
+def test_in_local_mode_moving_statistics_are_renewed_about_as_soon_as_on_one_machine():
+    x, y = data(16 * 160)
+    model = keras.Sequential([keras.Input(x.shape[1:]), layers.BatchNormalization(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    SimulatedCluster(workers=6).fit(model, x / 1000, y, batch_size=16, mode="local")
+    left = np.log(model.layers[0].moving_variance.numpy()) / np.log(0.99)  # the steps that have decayed the first 1
+    assert 0.75 * 160 < left.min() <= left.max() < 1.25 * 160
+
+
 def test_stale_workers_train_a_model_that_is_ordinary_afterwards():
     (x, y), model = data(640), mlp(keras.optimizers.Adam(0.01), [layers.BatchNormalization(momentum=0.9)])
     cluster = SimulatedCluster(workers=4, jitter=0.2)
