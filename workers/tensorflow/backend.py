@@ -1,5 +1,6 @@
 """TensorFlow as the back end of `fit`, and the binding of its variables."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -32,37 +33,57 @@ class TensorFlowBinding(VariableBinding):
     def __init__(self, shared: Sequence[SharedVariable], buffers: Buffers) -> None:
         super().__init__(shared, buffers)
         self._variables = [private.tf_variable(each.variable) for each in shared]
+        self._copying: set[int] = set()
 
     def read(self, index: int) -> NDArray[Any]:
         return np.asarray(private.view(self._variables[index].read_value()))
 
     def read_part(self, index: int, first: int, into: Floats) -> None:
-        values, part = self._variables[index].read_value(), slice(first, first + into.size)
+        if self._is_small_part(index, into) and self._copies_on_read(index):
+            rows, first = self._rows(index, first, into.size)
+            values = self._variables[index].sparse_read(rows)
+        else:
+            values = self._variables[index].read_value()
+        part = slice(first, first + into.size)
         if "CPU" in values.device or into.size == values.shape.num_elements():
             into[:] = np.asarray(private.view(values)).reshape(-1)[part]
         else:
             into[:] = private.view(tf.reshape(values, [-1])[part])
 
     def add_part(self, index: int, first: int, values: Floats) -> None:
-        """Zeros pad the part to the whole variable. Where that would cost a CPU too much, it adds in place.
-
-        An assignment to a slice is no way out: TensorFlow would then copy the variable at every later read.
-        """
-        variable, held = self._variables[index], self._buffers.weights[index]
-        if held.size > max(_SMALL, 4 * values.size) and "CPU" in variable.device and self._owns_memory(index):
+        """Zeros pad the part to the whole variable, unless that would cost a CPU too much."""
+        variable, shape = self._variables[index], self._buffers.weights[index].shape
+        is_small = self._is_small_part(index, values)
+        if is_small and self._copies_on_read(index):
+            rows, first = self._rows(index, first, values.size)
+            variable.scatter_add(tf.IndexedSlices(_padded(values, first, (rows.size, *shape[1:])), rows))
+        elif is_small and not self._shares_memory(index):  # a scatter would make it copy on every read from now on
             self.read(index).reshape(-1)[first : first + values.size] += values
-            return
-        with tf.device(variable.device):
-            padded = private.tensor(values)
-            if values.size < held.size:
-                padded = tf.pad(padded, [[first, held.size - first - values.size]])
-            variable.assign_add(tf.reshape(padded, held.shape), read_value=False)
+        else:
+            with tf.device(variable.device):
+                variable.assign_add(_padded(values, first, shape), read_value=False)
 
-    def _owns_memory(self, index: int) -> bool:
+    def _is_small_part(self, index: int, part: Floats) -> bool:
+        """Of a large variable in main memory."""
+        return self._buffers.weights[index].size > max(_SMALL, 4 * part.size) and "CPU" in self._variables[index].device
+
+    def _copies_on_read(self, index: int) -> bool:
+        """TensorFlow does so for good once it has updated single rows of a variable, as of an `Embedding`."""
+        if index not in self._copying and not np.may_share_memory(self.read(index), self.read(index)):
+            self._copying.add(index)
+        return index in self._copying
+
+    def _shares_memory(self, index: int) -> bool:
         """After `a.assign(b)`, as for a target network, both have one buffer until TensorFlow writes to either."""
-        own, address = self._variables[index], self.read(index).ctypes.data
-        alike = (other for other, each in enumerate(self._variables) if other != index and each.shape == own.shape)
-        return all(self.read(other).ctypes.data != address for other in alike)
+        own, shape = self.read(index), self._variables[index].shape
+        alike = (other for other, each in enumerate(self._variables) if each.shape == shape and other != index)
+        return any(np.may_share_memory(own, self.read(other)) for other in alike if other not in self._copying)
+
+    def _rows(self, index: int, first: int, size: int) -> tuple[NDArray[np.intp], int]:
+        """The rows that hold so many elements from the `first` on, and its position in them."""
+        held = self._buffers.weights[index]
+        width = held.size // len(held)
+        return np.arange(first // width, -(-(first + size) // width)), first % width
 
     def _write(self, index: int, value: NDArray[Any]) -> None:
         self._variables[index].assign(value, read_value=False)
@@ -76,6 +97,12 @@ class TensorFlowBinding(VariableBinding):
             return False
         variable.assign(tf.experimental.dlpack.from_dlpack(held.__dlpack__()), read_value=False)
         return self.read(index).ctypes.data == held.ctypes.data
+
+
+def _padded(values: Floats, first: int, shape: tuple[int, ...]) -> Any:
+    """A tensor of that shape, with the values from the element `first` on, and zeros elsewhere."""
+    tensor, after = private.tensor(values), math.prod(shape) - first - values.size
+    return tf.reshape(tf.pad(tensor, [[first, after]]) if first or after else tensor, shape)
 
 
 class TensorFlowBackend:

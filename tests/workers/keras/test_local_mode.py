@@ -117,11 +117,14 @@ def test_a_large_variable_that_fragments_cut(local, three_servers, monkeypatch):
     assert len(starts) > 4
 
 
+@pytest.mark.parametrize("scattered", [False, True])
 @pytest.mark.parametrize("shape", [(), (7, 5), (900, 3, 101), (400_000,)])
-def test_any_part_of_a_variable_is_read_and_added_to(strategy, shape):
+def test_any_part_of_a_variable_is_read_and_added_to(strategy, shape, scattered):
     before = np.arange(math.prod(shape), dtype="float32")
     shared = untrained(keras.Variable(before.reshape(shape)), AddDelta())
     binding = strategy._backend.bind([shared], Buffers(Layout([shared.described])))
+    if scattered and shape:  # after which TensorFlow gives each reader a copy
+        shared.variable.value.scatter_nd_add([[0]], np.zeros((1, *shape[1:]), "float32"))
     part = slice(before.size // 3, before.size // 2 + 1)
     binding.read_part(0, part.start, found := np.zeros_like(before[part]))
     np.testing.assert_array_equal(found, before[part])
