@@ -50,7 +50,7 @@ class Outer(Rule):
         return ("pending",)
 
     def prepare(self, step: Step, scalars: list[float]) -> KernelLaunch:
-        n, round_ = step.workers, step.size + step.staleness  # in reference batches of the whole job
+        n, round_ = step.workers, max(step.size + step.staleness, 1.0)  # in reference batches of the whole job
         own_steps = max(step.size, round_ / n)  # of this worker in a round, or of an average one if that makes more
         growth = min(step.grown / MEMORY_GROWTH, _warm_up(n, round_)) / _growth_time(round_)
         at_once = min(AT_ONCE * growth, MOST_AT_ONCE, MOST_STEPS_AT_ONCE / own_steps)
@@ -114,11 +114,15 @@ class Average(Rule):
 
     def gain(self, steps: int, workers: float) -> float:
         """For a change of so many steps. It stops short of the batches' own statistics, so the push is a real value."""
-        renewed = 1 - (1 - self.forget) ** steps if 0 < self.forget < 1 and steps else 1.0
-        return max(min(2 * workers - 1, 1 / (UPDATES_A_STEP * renewed)), 1.0)
+        return min(2 * workers - 1, 1 / (self._most_renewed(steps) or 1.0))
 
     def prepare(self, step: Step, scalars: list[float]) -> KernelLaunch:
-        return KernelLaunch(KernelSpec(_average), (Float(1 - step.share), Float(step.share)))
+        weight = max(step.share, self._most_renewed(step.size))  # many steps leave little of the old value
+        return KernelLaunch(KernelSpec(_average), (Float(1 - weight), Float(weight)))
+
+    def _most_renewed(self, steps: float) -> float:
+        """The greatest part of a moving average that so many steps may have replaced. For other state, 0."""
+        return 1 - math.pow(1 - self.forget, UPDATES_A_STEP * steps) if 0 < self.forget < 1 else 0.0
 
 
 @device_function

@@ -65,7 +65,7 @@ class ShardSet:
         """Whether a worker's request may be served now. It raises a refusal, and needs neither buffers nor a lock."""
         sender, push, allowed = request.context, request.message, self._allowed
         self._addressed(self._marks, sender)
-        if sender.incarnation <= self._fenced_up_to and sender.incarnation not in self._unfenced:
+        if self._is_fenced(sender.incarnation):
             raise Fenced(f"{sender.name} has been lost or replaced, so its request is refused.")
         if (log := self.logs.get(sender.shard)) and log.broken:
             raise Moved("The shard's copy does not answer.")
@@ -264,6 +264,11 @@ class ShardSet:
 
     def _fence(self, fence: Fence) -> None:
         self._fenced_up_to, self._unfenced = fence.up_to, frozenset(fence.live)
+        for shard in self._shards.values():
+            shard.changes.forget(self._is_fenced)
+
+    def _is_fenced(self, incarnation: int) -> bool:
+        return incarnation <= self._fenced_up_to and incarnation not in self._unfenced
 
     def _log_changed(self) -> None:
         for event in self.appended:

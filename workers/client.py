@@ -122,10 +122,8 @@ class NumpyClient(Ranked):
         reference, checked = whole("batch_size", batch_size), checked_mode(mode, None, correction, ("async", "local"))
         arrays = NamedArrays("variables", variables, rule, sort=True)
         declared, worker = for_mode(arrays.variables, checked), self._connection.worker
-        buffers, is_local = (
-            self._connection.allocate(declared),
-            mode == "local" and not isinstance(self._connection, Evaluator),
-        )
+        buffers = self._connection.allocate(declared)
+        is_local = mode == "local" and not isinstance(self._connection, Evaluator)
         self._end_epoch()
         self._local = None
         self._arrays, self._rate, self._epochs, self._trainer = None, rate, 0, Trainer(worker, self._learner)

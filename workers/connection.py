@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from heteps.config import devices, machine, restart, settings
 from heteps.config.address import Address
-from heteps.errors import HetepsError, JobEnded, RolledBack
+from heteps.errors import HetepsError, JobEnded, JobFailed, RolledBack
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.memory import ALIGNMENT, allocate
@@ -146,9 +146,14 @@ class Connection:
         """
 
         def run() -> None:
-            with closing(runner), suppress(Closed):
-                runner.run(coroutine, self._logic)
-            self._background.discard(runner)
+            try:
+                with closing(runner), suppress(Closed):
+                    runner.run(coroutine, self._logic)
+            except Exception as error:  # of an effect, which the coroutine does not get to see
+                self._client.job_end = JobFailed(f"A background thread of {self._client.who} has failed: {error!r}")
+                raise
+            finally:
+                self._background.discard(runner)
 
         self._background.add(runner := Runner())
         runner.share(_segment(ALIGNMENT))

@@ -240,9 +240,8 @@ class Exchange:
             if keys:
                 push.rows, buffers = keys.listed(shard), buffers + keys.buffers(shard, [row[2] for row in rows])
             codecs = {}
-            if (
-                self.compression and self._compresses
-            ):  # deltas, adjustments and rows stay exact, and so does a reply of the true weights
+            # Deltas, adjustments and rows stay exact, and so does a reply of the true weights.
+            if self.compression and self._compresses:
                 codecs = dict.fromkeys(trained, self.compression)
                 codecs |= {len(buffers) + number: "bf16" for number in trained if into and ahead}
             requests[shard] = Request(push, self.routes.context(shard), buffers, into, codecs)

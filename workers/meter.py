@@ -41,9 +41,9 @@ class PhaseMeter:
         self._stale_at = self._pushes
 
     @property
-    def worked(self) -> float:
-        """The seconds of input and compute, up to the last change of phase."""
-        return self._seconds[INPUT] + self._seconds[COMPUTE]
+    def spent(self) -> tuple[float, ...]:
+        """The seconds in each phase, up to the last change of phase."""
+        return tuple(self._seconds)
 
     def reading(self) -> dict[str, float]:
         """Sums that only grow, and the time `at` which they held. Any thread may ask."""

@@ -271,7 +271,8 @@ class Coordinator:
         if statistics.activity != before.activity:
             self._activity, member.active = self._activity + 1, job.now
         if statistics.not_finite > before.not_finite:
-            job.note(f"A gradient of {statistics.culprit or member.name} held NaN or infinity, and was refused.")
+            what = "change" if job.is_local else "gradient"
+            job.note(f"A {what} of {statistics.culprit or member.name} held NaN or infinity, and was refused.")
         if statistics.plan == job.plan.version or (member.info.role == "worker" and member.incarnation > job.outdated):
             job.pushes = max(job.pushes, statistics.pushes)
         if statistics.tallies is not None and statistics.plan == job.plan.version:

@@ -10,7 +10,7 @@ from heteps.config.units import show_bytes
 from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.errors import listed
-from heteps.protocol.messages.local import Choice, ChooseMode, Chosen, Measurement
+from heteps.protocol.messages.local import MOST_MEASURED, Choice, ChooseMode, Chosen, Measurement
 from heteps.protocol.messages.training import ModelSignature
 
 # Async mode learns about as much from an example as one machine does. In local mode, n workers learn about
@@ -65,9 +65,12 @@ def _known(job: Job, number: int) -> Choice | None:
     if number >= len(job.collectives):
         return job.choice if job.choice and job.choice.collective == number else None
     signature, source = job.collectives[number].signature, job.collectives[number].checkpoint
-    mode: Chosen = "local" if isinstance(signature, ModelSignature) and signature.mode.name == "local" else "async"
+    recorded = signature.mode.name if isinstance(signature, ModelSignature) else "async"
+    mode: Chosen = "local" if recorded == "local" else "async"
     if job.choice and (job.choice.collective, job.choice.mode) == (number, mode):
         return job.choice
+    if recorded != mode:  # the declaration is refused, with both modes' names
+        return Choice(number, mode)
     known = Choice(number, mode, f"Training in {mode} mode, as {source or 'the job'} does.")
     job.choice = known if number == job.model else job.choice
     return known
@@ -121,6 +124,7 @@ def _exchange_seconds(worker: Measurement, cards: Mapping[str, float]) -> float:
     """The time of a push and its reply in async mode, where each server has a part in proportion to its card."""
     links, total = {address: link for address, link in worker.links.items() if address in cards}, sum(cards.values())
     crossing = sum(worker.size * cards[address] / total / link.rate for address, link in links.items())
+    crossing *= max(len(cards) / MOST_MEASURED, 1)  # the others are taken to be alike
     return 2 * crossing + max((link.round_trip for link in links.values()), default=0.0)
 
 

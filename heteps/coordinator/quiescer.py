@@ -59,7 +59,7 @@ class Quiescer:
         return None
 
     def _quiesce_local(self, *, to_move: bool) -> Task[ShardState | None]:
-        """After a few attempts it goes on without the workers that have not flushed. A move then voids their steps."""
+        """After a few attempts it goes on without the workers that have not flushed. A move voids their leases."""
         job = self._job
         shards = yield from local_cut.flush(job, next(self._cuts), self._timeout)
         behind = local_cut.unflushed(job, shards)

@@ -91,18 +91,22 @@ def _encode(values: Floats, block: NDArray[np.uint8], bits: int) -> None:
 
 @kernel
 def _encode_two_bits(values: Floats, block: NDArray[np.uint8], inverse: np.float32) -> None:
-    """Each value gets the mean of its class, so the error is smaller than the block however the values lie."""
-    total = larger_total = larger_count = np.int32(0)
+    """Each value gets the mean of its class, so the error is smaller than the block however the values lie.
+
+    If any is 0, all the smaller ones get 0. So rounding never moves a weight that training has left alone.
+    """
+    total = zeros = larger_total = larger_count = np.int32(0)
     for i in range(values.size):
         total = np.int32(total + np.int32(abs(values[i]) * inverse))
+        zeros = np.int32(zeros + (values[i] == 0))
     # The first is the best for normally distributed values. The second keeps a few large ones from lagging behind.
-    limit = np.int32(max(1.25 * total / values.size, 0.3 * _UNITS))
+    limit = np.int32(max((0.77 if zeros else 1.25) * total / values.size, 0.3 * _UNITS))
     for i in range(values.size):
         units = np.int32(abs(values[i]) * inverse)
         larger_total = np.int32(larger_total + (units if units > limit else 0))
         larger_count = np.int32(larger_count + (units > limit))
     header, codes, unit = block[:4], block[4:], 1 / inverse if inverse else 0.0
-    header.view(np.float32)[0] = unit * (total - larger_total) / (values.size - larger_count)
+    header.view(np.float32)[0] = 0 if zeros else unit * (total - larger_total) / (values.size - larger_count)
     smaller = header.view(np.uint32)[0] >> 16
     header.view(np.float32)[0] = unit * larger_total / max(int(larger_count), 1)
     header.view(np.uint16)[0], codes[:] = smaller, 0

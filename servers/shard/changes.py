@@ -1,6 +1,6 @@
 """A shard's work on the weights in local mode: unpacking a change, applying it, and rounding the reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from heteps.optimizers.kernels import all_finite
 from heteps.optimizers.outer import Outer
 from heteps.optimizers.staleness import Step
 from heteps.protocol.memory import Buffer, allocate
-from heteps.protocol.messages.base import Request
+from heteps.protocol.messages.base import Context, Request
 from heteps.protocol.messages.local import PushChange
 from heteps.protocol.rounding import EXACT, Bits, fingerprint, pack_difference, packed_size, unpack
 from heteps.servers.stores.base import Store, Window
@@ -25,8 +25,14 @@ class Changes:
     def __init__(self, stores: Sequence[Store]) -> None:
         self._stores = [store for store in stores if store.rule.pushed]
         self._bases: dict[str, dict[Store, Buffer]] = {}  # by worker
+        self._incarnations: dict[str, int] = {}  # of those workers
 
-    def remember(self, worker: str, window: Window, weights: Buffer) -> None:
+    def forget(self, is_fenced: Callable[[int], bool]) -> None:
+        """Free the bases of the workers that have gone."""
+        for name in [name for name, incarnation in self._incarnations.items() if is_fenced(incarnation)]:
+            del self._bases[name], self._incarnations[name]
+
+    def remember(self, worker: Context, window: Window, weights: Buffer) -> None:
         """Note that a worker has been sent these weights."""
         if window.array == 0 and isinstance(window.store.rule, Outer):
             self._base_of(worker)[window.store][window.offset : window.offset + weights.size] = weights
@@ -63,13 +69,14 @@ class Changes:
             if rounded and store in base:
                 pack_difference(reply, base[store], into[index], push.bits)
             elif push.reply == "exact" and push.bits != EXACT:
-                self.remember(sender.name, Window(store, 0, 0), reply)
+                self.remember(sender, Window(store, 0, 0), reply)
         return rounded or push.reply == "exact"
 
     def _sizes(self, bits: Bits) -> list[int]:
         return [packed_size(store.size, bits if isinstance(store.rule, Outer) else EXACT) for store in self._stores]
 
-    def _base_of(self, worker: str) -> dict[Store, Buffer]:
-        if worker not in self._bases:
-            self._bases[worker] = {s: allocate(s.size) for s in self._stores if isinstance(s.rule, Outer)}
-        return self._bases[worker]
+    def _base_of(self, worker: Context) -> dict[Store, Buffer]:
+        if worker.name not in self._bases:
+            self._bases[worker.name] = {s: allocate(s.size) for s in self._stores if isinstance(s.rule, Outer)}
+        self._incarnations[worker.name] = worker.incarnation
+        return self._bases[worker.name]

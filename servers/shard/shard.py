@@ -52,7 +52,7 @@ class Shard:
             self.stores.append(device.store(rule, start, stop - start, scalars))
             if rule.pushed:
                 (self._trained[optimizer] if isinstance(rule, Optimizer) else self._deltas).append(section)
-        self._round, self._changes = SyncRound(), Changes(self.stores)
+        self._round, self.changes = SyncRound(), Changes(self.stores)
         self.tables = Tables(spec)
 
     @property
@@ -98,7 +98,7 @@ class Shard:
         for window, target in self._windows(request.message.offsets, request.into):
             window.read(target)
             if request.message.as_base:
-                self._changes.remember(request.context.name, window, target)
+                self.changes.remember(request.context, window, target)
         return [clock.examples for clock in self._clocks]
 
     def assign(self, request: Request[shards.Assign]) -> shards.Clocks:
@@ -177,19 +177,18 @@ class Shard:
     def push_change(self, request: Request[PushChange]) -> Changed:
         """Apply a change of local mode once. None is too stale."""
         push, sender, clock, applied = request.message, request.context, self._clocks[0], self._applied[0]
-        self._changes.check(request)
+        self.changes.check(request)
         step, replied = _NO_STEP, False
         if push.sequence > self._sequences.get(sender.instance_id, 0):
-            changes = self._changes.unpack(request)
+            changes = self.changes.unpack(request)
             if push.epoch is not None:
                 self._add_metrics(
                     push.epoch, [p.metrics for p in applied.untallied(push.epoch, push.trained)], sender.name
                 )
                 applied.add_change(push.epoch, push.trained)
             self._sequences[sender.instance_id] = push.sequence
-            if push.step_examples:
-                step = local_step(clock, push.step_examples, push.pulled_at, push.share, push.workers)
-                replied = self._changes.apply(request, changes, step)
+            step = local_step(clock, push.step_examples, push.pulled_at, push.share, push.workers)
+            replied = self.changes.apply(request, changes, step)
             self._count(sender.name, push.examples, step.staleness)
         for reply in () if replied else request.into:
             reply[:] = 0

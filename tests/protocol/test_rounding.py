@@ -67,6 +67,17 @@ def test_with_two_bits_the_base_closes_in_on_any_values(tails):
     assert errors[:10] == sorted(errors[:10], reverse=True) and errors[-1] < 1e-5 * errors[0]
 
 
+@pytest.mark.parametrize("bits", BITS)
+def test_a_weight_that_has_not_moved_stays_where_it_is(bits):
+    values, base = np.zeros((2, 512), np.float32)
+    packed, random = np.zeros(packed_size(values.nbytes, bits), np.uint8), np.random.default_rng(0)
+    for _ in range(50):
+        values[::2] += random.normal(size=256)
+        pack_difference(raw(values), raw(base), packed, bits)
+        assert not base[1::2].any()
+    assert np.std(values - base) < 0.5
+
+
 @pytest.mark.parametrize("bits", [2, 4])
 @pytest.mark.parametrize("value", [0.0, 1e-42, 2.0**127])
 def test_extreme_blocks_stay_finite(value, bits):

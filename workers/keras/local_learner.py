@@ -50,9 +50,11 @@ class LocalLearner(KerasLearner):
         self.trainer = LocalTrainer(connection.worker, self, self._local)
 
     def finalize(self) -> None:
-        optimizer = self._model.optimizer
+        optimizer, session = self._model.optimizer, self._connection.session
         if optimizer and optimizer.built and self._own_steps:  # until its first step, a worker's averages are zeros
             optimizer.finalize_variable_values(private.trained_by(optimizer))
+        elif optimizer and variables.inner_optimizer(optimizer).use_ema and session.is_chief:
+            session.announce("The chief has made no step since it started, so use_ema has no average to end with.")
 
     def _compute(self, batch: Batch, iteration: int) -> Update:
         optimizers = self._step.optimizers

@@ -1,6 +1,6 @@
 """A model's variables and optimizer, and the rule that each variable follows on the servers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -111,27 +111,30 @@ def exchanged(weight: Any, rule: Rule) -> SharedVariable:
     return untrained(weight, rule)._replace(constraint=weight.constraint)
 
 
-def averaged(weight: Any, forget: float = 1.0) -> SharedVariable:
-    """State that workers average in local mode. A reply is added to it, which must leave no variance negative."""
-    return untrained(weight, Average(forget))._replace(
-        constraint=keras.ops.relu if "moving_variance" in weight.name else None
-    )
+def local_state(weight: Any, forget: float | None) -> SharedVariable:
+    """State that workers add up or average in local mode. A reply is added, and must leave no variance negative."""
+    if weight.aggregation == "sum":
+        return untrained(weight, AddDelta())
+    constraint = keras.ops.relu if "moving_variance" in weight.name else None
+    return untrained(weight, Average(forget or 1.0))._replace(constraint=constraint)
+
+
+def moving_averages(layers: Iterable[Any]) -> list[tuple[Any, float]]:
+    """The layers' batch-normalisation statistics, each with the part of its old value that a step drops."""
+    rules = ((variable, _state_rule(layer, variable)) for layer in layers for variable in private.own_state(layer))
+    return [(variable, rule.forget) for variable, rule in rules if rule.forget]
 
 
 def of_local_model(model: Any, mode: Mode, train: Collection[int], written: Collection[int]) -> list[SharedVariable]:
     """Every weight with its rule in local mode. A step changes those at the positions in `written`."""
-    forgets = {
-        id(own): _state_rule(each, own).forget for each in private.layers(model) for own in private.own_state(each)
-    }
+    forgets = {id(variable): forget for variable, forget in moving_averages(private.layers(model))}
 
     def shared(index: int, weight: Any) -> SharedVariable:
         if index not in written:
             return untrained(weight, Frozen())
         if weight.trainable or index in train:  # a GAN's step may freeze its critic after training it
             return exchanged(weight, trained_rule(mode))
-        if weight.aggregation == "sum":
-            return untrained(weight, AddDelta())
-        return averaged(weight, forgets.get(id(weight)) or 1.0)
+        return local_state(weight, forgets.get(id(weight)))
 
     return [shared(index, weight) for index, weight in enumerate(model.weights)]
 

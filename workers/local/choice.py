@@ -48,5 +48,6 @@ def choose(
         worker.announce(choice.reason)
     # A checkpoint of another mode than the script needs is refused when the model is declared.
     mode = required.mode if required and required.mode == "local" else choice.mode
-    worker.exchange.rounds = mode == "local" and any(not link.loopback for link in worker.links.speeds.values())
+    may_round = mode == "local" and worker.exchange.compression != "none" and worker.session.position.world_size > 1
+    worker.exchange.rounds = may_round and any(not link.loopback for link in worker.links.speeds.values())
     return structs.replace(asked, name=mode)

@@ -11,7 +11,7 @@ from heteps.errors import Fenced, Moved, NotFinite
 from heteps.protocol.effects import Coroutine, Event, WaitFor
 from heteps.protocol.messages.base import Range, Request
 from heteps.protocol.messages.local import Changed, GetSequence, PushChange
-from heteps.protocol.rounding import EXACT
+from heteps.protocol.rounding import EXACT, Bits
 from heteps.workers.exchange import MOST_NOT_FINITE, Update
 from heteps.workers.leases import Batch
 from heteps.workers.local.fragment import Fragment, Stage
@@ -20,10 +20,11 @@ from heteps.workers.local.pacing import Pacing
 from heteps.workers.local.progress import Progress
 from heteps.workers.local.replica import Replica
 from heteps.workers.local.steps import StepLog
-from heteps.workers.meter import EXCHANGE
+from heteps.workers.meter import COMPUTE, EXCHANGE, INPUT, OTHER
 from heteps.workers.worker import Worker
 
 _POLL_SECONDS = 0.5
+_LAST_BITS: Bits = 4  # at least, before a pull. That drops the rounding's error, which with 2 bits is large
 
 
 class LocalExchange:
@@ -42,11 +43,12 @@ class LocalExchange:
         self._turn = 0  # the fragment that is read next
         self._cut = self._cut_at = 0  # the last cut that it has read all fragments for, and at which step
         self._not_finite = 0  # times in this epoch
-        self._changed, self._worked = Event(), 0.0
+        self._changed, self._spent = Event(), worker.session.meter.spent
 
     def start(self) -> Coroutine[None]:
         session, exchange = self._session, self._exchange
-        self._pacing = Pacing(exchange.compression, self._worker.links.round_seconds(self._buffers.layout.pushed_size))
+        links = self._worker.links
+        self._pacing = Pacing(exchange.compression, links.round_seconds(self._buffers.layout.pushed_size), links.delay)
         self._lanes = lanes = Lanes(session, self._pacing, self._on_reply, self._on_change)
         lanes.model_bytes = self._buffers.layout.pushed_size
         self._worker.local, session.on_cut = self, lanes.wake
@@ -86,7 +88,9 @@ class LocalExchange:
         self.progress.add(batch.size * update.counts if batch else update.step_examples or update.examples)
         meter.pushed(update.examples, 0.0)
         phase = meter.enter(EXCHANGE)
-        seconds, self._worked = max(meter.worked - self._worked, 0.0), meter.worked
+        # Outside an epoch nothing marks a step's start, so after a collective the meter takes it for something else.
+        spent, phases = meter.spent, (INPUT, COMPUTE) if batch else (INPUT, COMPUTE, OTHER)
+        seconds, self._spent = max(sum(spent[each] - self._spent[each] for each in phases), 0.0), spent
         pacing.note_step(seconds, update.examples)
         session.statistics.pace, self.progress.share = pacing.pace, session.fleet.share
         session.statistics.activity += 1
@@ -100,13 +104,15 @@ class LocalExchange:
         self._read(0 if self._lanes.queue else due)
         meter.enter(phase)
 
-    def flush(self) -> Coroutine[None]:
-        """Wait until every shard has all of this worker's steps."""
+    def flush(self, *, before_pull: bool = False) -> Coroutine[None]:
+        """Wait until every shard has all of this worker's steps. Before a pull it needs no replies."""
         phase = self._session.meter.enter(EXCHANGE)
+        if before_pull and any(each.read_at == self._log.count and each.bits < _LAST_BITS for each in self._fragments):
+            self._add_empty_step()
         while not self._is_flushed:
             yield from self.recover()
             self._merge()
-            self._read(len(self._fragments), reply=False)
+            self._read(len(self._fragments), reply=not before_pull)
             if not self._is_flushed:
                 yield from self._wait()
         self._merge()
@@ -114,7 +120,7 @@ class LocalExchange:
 
     def pull(self) -> Coroutine[None]:
         """Flush, and go on from the true weights."""
-        yield from self.flush()
+        yield from self.flush(before_pull=True)
         yield from self._exchange.pull(frozen=False)
         self._replica.load()
 
@@ -135,7 +141,9 @@ class LocalExchange:
             origin, extents = self._shards()
             # A rollback that the script goes on from undoes only leased steps.
             is_undone = origin != self._cut_from[0] and bool(self.held)
-            is_void = lanes.incarnation < session.valid_from or is_undone or not extents
+            # Nobody would make steps with no lease again, so even a worker that the job has given up on keeps those.
+            keeps_steps = origin == self._cut_from[0] and not (self.held or self._is_flushed)
+            is_void = (lanes.incarnation < session.valid_from and not keeps_steps) or is_undone or not extents
             if is_void or lanes.not_finite:
                 return (yield from self._start_over(keep_positions=self.stopping and not is_void))
             if (origin, extents) == self._cut_from:
@@ -162,7 +170,8 @@ class LocalExchange:
 
     def _read(self, most: int, *, reply: bool = True) -> None:
         """Read the next fragments that are idle and have steps to push, and queue them."""
-        fragments, fleet, bits, log = self._fragments, self._session.fleet, self._pacing.bits, self._log
+        fragments, fleet, log = self._fragments, self._session.fleet, self._log
+        bits = self._pacing.bits if reply else max(self._pacing.bits, _LAST_BITS)
         in_turn = fragments[self._turn :] + fragments[: self._turn] if most else []
         chosen = [each for each in in_turn if each.stage is Stage.IDLE and each.read_at < log.count][:most]
         for fragment in chosen:
@@ -174,7 +183,8 @@ class LocalExchange:
             push.epoch, push.trained = epoch, trained
             if reply:
                 push.reply = "exact" if bits == EXACT or fragment.lacks_base else "rounded"
-            fragment.stage, fragment.read_at, self._turn = Stage.READ, log.count, fragment.shard + 1
+            fragment.stage, fragment.read_at, fragment.bits = Stage.READ, log.count, bits
+            self._turn = fragment.shard + 1
             self.progress.note_read(fragment.shard)
         if chosen:
             self._lanes.queue.extend(chosen)
@@ -193,7 +203,8 @@ class LocalExchange:
         if push.reply != "none":
             fragment.lacks_base = not reply.replied
         self._log.forget(min(each.pushed_at for each in self._fragments))
-        self.progress.hear(fragment.shard, reply.clock if push.epoch is None else reply.counted)
+        if push.step_examples or push.epoch is not None:
+            self.progress.hear(fragment.shard, reply.clock if push.epoch is None else reply.counted)
         session.pushed, session.statistics.pushes = True, max(session.statistics.pushes, reply.pushes)
         if not fragment.shard:
             session.meter.note_staleness(reply.staleness)
@@ -226,7 +237,7 @@ class LocalExchange:
         self._log.forget(steps)
 
     def _follow_move(self) -> Coroutine[None]:
-        """The shards have moved at a cut, so all have the same steps. Those after it are pushed again."""
+        """The shards have moved at a cut. The steps after it are pushed again, and any that missed it."""
         routes = self._lanes.routes
         steps = (yield from routes.send({0: Request(GetSequence(), routes.context(0))}))[0]
         self._merge()
@@ -234,7 +245,12 @@ class LocalExchange:
             if fragment.stage is Stage.PACKED and fragment.read_at > steps:
                 fragment.retract()
         self._make_fragments(max(steps, min(each.pushed_at for each in self._fragments)))
+        self._add_empty_step()
         self._lanes.resume()
+
+    def _add_empty_step(self) -> None:
+        """Make every fragment due again, so that whatever the weights still differ by from the base is pushed."""
+        self._log.add(Update(None, 0), None)
 
     def _start_over(self, *, keep_positions: bool) -> Coroutine[None]:
         """Drop the steps that are not pushed, and take the true weights. The job then trains their examples again.
@@ -243,7 +259,7 @@ class LocalExchange:
         """
         lanes, log, spoiled = self._lanes, self._log, self._lanes.not_finite
         self._make_fragments(min(each.pushed_at for each in self._fragments) if keep_positions else log.count)
-        log.add(Update(None, 0), None)
+        self._add_empty_step()
         lanes.resume()
         yield from self._exchange.pull(frozen=False)
         self._replica.load()

@@ -58,6 +58,7 @@ class Fragment:
         self.read_at = self.pushed_at = steps  # the worker's steps that the last read, and the shard, hold
         self.clock = clock  # of the shard, at its last reply
         self.lacks_base = False  # whether the shard has shown that it cannot round a reply
+        self.bits: Bits = EXACT  # of the last read
         self.push: PushChange  # from the read on
         self._extents = [
             _Extent(section.rule, start, buffers.weight_bytes[start:stop], buffers.gradient_bytes[start:stop])

@@ -91,11 +91,11 @@ class Lanes:
             return
         context = structs.replace(self.routes.context(fragment.shard), incarnation=self.incarnation)
         request, push = Request(fragment.push, context, *fragment.buffers()), fragment.push
-        self._pacing.note_sent(self._client.now())
+        sent = self._client.now()
         try:
             reply = (yield from self.routes.send({fragment.shard: request}))[fragment.shard]
         finally:
-            self._pacing.note_answered(self._client.now(), fragment.size / self.model_bytes, push.bits)
+            self._pacing.note_answered(sent, self._client.now(), fragment.size / self.model_bytes, push.bits)
         differs = reply.replied and (yield Compute(fragment.take_reply))
         fragment.stage = Stage.REPLIED if differs else Stage.IDLE
         self._on_reply(fragment, reply)

@@ -9,7 +9,7 @@ from heteps.config.address import is_loopback
 from heteps.protocol.effects import Coroutine, send
 from heteps.protocol.memory import TRANSFER_BYTES
 from heteps.protocol.messages.base import Failure, Request
-from heteps.protocol.messages.local import LinkSpeed, Probe
+from heteps.protocol.messages.local import MOST_MEASURED, LinkSpeed, Probe
 from heteps.workers.session import Session
 
 _FIRST_BYTES = 16 << 10
@@ -17,9 +17,9 @@ _GROWTH = 4  # from one probe to the next
 _ENOUGH_SECONDS = 0.06  # beyond the round trip. A link may let a short burst pass at once
 _ENOUGH_ROUND_TRIPS = 4  # since TCP starts slowly
 _PINGS = 3
+_ATTEMPTS = 4
 _MOST_PROBES = 4  # of one size
 _AGREE = 1.15  # the ratio of two times that confirm each other
-_MOST_SERVERS = 4  # that one worker measures
 _FRESH_SECONDS = 60.0  # a script that calls `fit` again and again measures no more often
 
 
@@ -37,12 +37,17 @@ class Links:
         client, addresses = self._client, sorted(self._client.announced)
         if addresses != self._measured[0] or client.now() - self._measured[1] > _FRESH_SECONDS:
             first, self.speeds = self._session.position.rank % max(len(addresses), 1), {}
-            chosen = (addresses[first:] + addresses[:first])[:_MOST_SERVERS]
+            chosen = (addresses[first:] + addresses[:first])[:MOST_MEASURED]
             for address in chosen:
                 if speed := (yield from self._probe(client.dialable(address))):
                     self.speeds[address] = speed
             self._servers, self._measured = len(chosen), (addresses, client.now())
         return self.speeds
+
+    @property
+    def delay(self) -> float:
+        """The longest round trip."""
+        return max((speed.round_trip for speed in self.speeds.values()), default=0.0)
 
     def round_seconds(self, size: int) -> float:
         """About how long so many bytes take to all the servers and back, as far as that has been measured."""
@@ -77,9 +82,15 @@ class Links:
         return times[0]
 
     def _time(self, address: str, size: int) -> Coroutine[float]:
-        """The seconds in which so many bytes go there, and as many come back."""
+        """The seconds in which so many bytes go there, and as many come back. A link that breaks is tried again."""
         client, buffers = self._client, [np.zeros(size, np.uint8)] if size else []
-        started, request = client.now(), Request(Probe(), client.context(), buffers, buffers)
-        (answer,) = yield from send([(address, request)], client.deadlines.bulk, bulk=True)
-        self._session.statistics.activity += 1
-        return math.inf if isinstance(answer, Failure) else client.now() - started
+        request, deadline = Request(Probe(), client.context(), buffers, buffers), client.now() + client.deadlines.bulk
+        for _ in range(_ATTEMPTS):
+            started = client.now()
+            (answer,) = yield from send([(address, request)], client.deadlines.bulk, bulk=True)
+            self._session.statistics.activity += 1
+            if not isinstance(answer, Failure):
+                return client.now() - started
+            if client.now() >= deadline:
+                break
+        return math.inf

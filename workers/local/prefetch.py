@@ -35,6 +35,7 @@ class Prefetch(Generic[T]):
         """Wait for the answer. A refusal is raised here."""
         phase = self._session.meter.enter(WAITING)
         while not self._outcome:
+            self._session.client.check()
             yield WaitFor(self._answered, _IDLE_SECONDS)
         self._session.meter.enter(phase)
         outcome, self.request = self._outcome.pop(), None

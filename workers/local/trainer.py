@@ -56,7 +56,9 @@ class LocalTrainer(Trainer):
         """Of a file, whose end is not known, it asks only whether to go on."""
         ahead, rest, of_file = self._ahead, epoch.rest, bool(epoch.signature.unit)
         size, seconds = epoch.signature.examples, epoch.step_seconds
-        epoch.counted = min(self._local.progress.position, size - 1) if size else self._local.progress.position
+        epoch.counted = self._local.progress.position
+        if size and rest:  # the estimate may run ahead, but the job cannot have trained what this worker holds
+            epoch.counted = min(epoch.counted, size - (rest[1] - rest[0]))
         batch = epoch.batch(self._session.client.now())
         if of_file and ahead.ready:
             with suppress(Fenced):  # the lanes find that out too
@@ -90,7 +92,7 @@ class LocalTrainer(Trainer):
         epoch.accept(answer)
         self._local.progress.raise_to(answer.counted)
         if not epoch.rest:
-            yield from self._local.flush()
+            yield from self._local.flush(before_pull=True)
         elif self._outdated:
             yield from self._pull()
         return False

@@ -1,8 +1,10 @@
 """Custom training loops in local mode, where an optimizer may be applied anywhere, as in a script with no strategy."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from heteps.errors import Unsupported
@@ -82,7 +84,8 @@ class LocalLoop:
         self._declared, optimizers, created = wanted, list(self.optimizers.used), self._scope.in_use()
         own = {*self.optimizers.trained, *(id(private.tf_variable(each)) for each in self.optimizers.variables())}
         shared = [variables.exchanged(each, trained_rule(self._mode)) for each in self.optimizers.trained.values()]
-        shared += [variables.averaged(each) for each in created if id(each) not in own and is_shared(each)]
+        forgets = _forgets()
+        shared += [variables.local_state(v, forgets.get(id(v))) for v in created if id(v) not in own and is_shared(v)]
         if self._backend.uses_tables(self._connection, [each.variable for each in shared]):
             raise compatibility.tables_in_local_mode()
         size = Layout([each.described for each in shared]).pushed_size
@@ -154,3 +157,9 @@ def needs_dataset() -> Unsupported:
         "jit_compile=True around an optimizer, in a loop that reads no distributed dataset",
         "Take its batches from `strategy.experimental_distribute_dataset`, or compile only the gradient.",
     )
+
+
+def _forgets() -> dict[int, float]:
+    """What a step drops of each moving average, by its tf.Variable's id. A loop shows heteps no model to look in."""
+    layers = (each for each in gc.get_objects() if issubclass(type(each), keras.layers.BatchNormalization))
+    return {id(private.tf_variable(variable)): forget for variable, forget in variables.moving_averages(layers)}

@@ -74,7 +74,7 @@ def _bottleneck(status: Status, measured: list[WorkerStatus]) -> _Finding:
     if straggler := _straggler(status, measured):
         return straggler
     if largest == "waiting":
-        return _waiting(status.mode, shares["waiting"])
+        return _waiting(status, shares["waiting"])
     if largest == "compute":
         for phase in ("input", "exchange"):
             if some := [worker for worker in measured if worker.share(phase) > _MOST]:
@@ -104,12 +104,13 @@ def _straggler(status: Status, workers: list[WorkerStatus]) -> _Finding | None:
     )
 
 
-def _waiting(mode: str, share: float) -> _Finding:
+def _waiting(status: Status, share: float) -> _Finding:
+    network = [] if _link_kinds(status.workers) == {"shm"} else ["use a faster network"]
     reason, remedies = {
         "sync": ("at every step", ["use a larger batch_size", 'mode="async"']),
         "bounded": ("at every step", ["raise max_staleness", 'use mode="async"']),
-        "local": ("at epochs' ends", [_LONGER, "use a faster network"]),
-    }.get(mode, ("at epochs' ends and for the coordinator", [_LONGER, "batches larger"]))
+        "local": ("at epochs' ends", [_LONGER, *network]),
+    }.get(status.mode, ("at epochs' ends and for the coordinator", [_LONGER, "batches larger"]))
     return _Finding("waiting", f"Waiting {reason} is the bottleneck ({share:.0%} of the workers' time)", remedies)
 
 
@@ -147,7 +148,7 @@ def _against_overhead(status: Status, workers: list[WorkerStatus]) -> Sequence[s
     if sum(exchange) >= sum(idle):
         most = [worker for worker in workers if worker.share("exchange") >= _MOST * max(exchange)]
         return _exchange(status, most, workers).remedies
-    return (_straggler(status, workers) or _waiting(status.mode, fmean(idle))).remedies
+    return (_straggler(status, workers) or _waiting(status, fmean(idle))).remedies
 
 
 def _exchange(status: Status, some: list[WorkerStatus], workers: list[WorkerStatus]) -> _Finding:

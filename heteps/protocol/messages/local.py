@@ -13,6 +13,8 @@ Workers = Annotated[float, Meta(ge=1, le=1e9)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Chosen = Literal["async", "local"]
 
+MOST_MEASURED = 4  # servers that one worker measures its links to
+
 
 class Pace(NamedTuple):
     """How fast a worker trains by itself, and how long its link needs for a round."""
@@ -63,7 +65,7 @@ class PushChange(Message[Changed]):
     share: Share
     workers: Workers
     examples: Count
-    step_examples: Count  # how far it moves the shard's clock. With 0 it holds no step, and changes no weight
+    step_examples: Count  # how far it moves the shard's clock
     pulled_at: Count  # that clock at the worker's last reply
     bits: Bits
     reply: Literal["none", "exact", "rounded"]  # the weights themselves, or their difference from the base

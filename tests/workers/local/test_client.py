@@ -1,15 +1,21 @@
 """The NumPy client in local mode, with real servers, links and threads."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from heteps import Client, HetepsError
+from heteps.config.cluster import Cluster
+from heteps.config.deadlines import Deadlines
+from heteps.config.job import JobConfig
+from heteps.servers.server import Server, ServerOptions
+from heteps.workers.local.fragment import Fragment
 from tests.support.counting import assert_counted, marks
 from tests.support.simulated_jobs import regression
-from tests.support.threaded_jobs import job
+from tests.support.threaded_jobs import ANY_PORT, job
 
 ZEROS = {"w": np.zeros(4096)}
 ONES = {"w": np.ones(4096)}
@@ -96,3 +102,46 @@ def test_workers_with_different_optimizers_are_told_so():
     with job((1,), (None, None)) as running:
         errors = running.errors(lambda client: client.declare(ZEROS, ["sgd", "adam"][client.rank], mode="local"))
     assert all("The workers differ in the optimizer" in str(error) for error in errors)
+
+
+def test_with_a_collective_after_every_step_workers_still_get_each_others():
+    def script(client):
+        client.declare({"w": np.zeros((2, 4096))}, learning_rate=1, correction="none", mode="local")
+        gradient = np.zeros((2, 4096))
+        gradient[client.rank] = -1
+        for _ in range(20):
+            weights = client.push({"w": gradient})
+            client.gather(None)
+        return weights["w"].min()
+
+    with job((1,), (None, None)) as running:
+        assert min(running.run(script)) >= 18
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_background_thread_that_fails_ends_the_wait_for_it(monkeypatch):
+    def fail(fragment):
+        raise MemoryError
+
+    monkeypatch.setattr(Fragment, "pack", fail)
+    with pytest.raises(HetepsError, match=r"A background thread of .* has failed: MemoryError"), Client() as client:
+        client.declare(ZEROS, mode="local")
+        client.push(ONES)
+        client.pull()
+
+
+@pytest.mark.long
+def test_a_move_keeps_the_steps_of_a_worker_that_is_busy_with_something_else():
+    config = JobConfig(Cluster.model_validate({"servers": {"s": {}}, "workers": {"w": {}}}), Deadlines(60))
+    with Server(ANY_PORT, 60, config, ServerOptions("s-0")) as first, Client(str(first.address)) as client:
+        client.declare({"w": np.zeros(8192)}, learning_rate=1, mode="local")
+        for _ in range(40):
+            time.sleep(0.02)
+            client.push({"w": -np.ones(8192)})
+        with Server(ANY_PORT, 60, [first.address], ServerOptions("s-1")):
+            deadline = time.monotonic() + 60
+            while not any("The shards are now on" in event.text for event in first.status().events):
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+            assert_array_equal(client.pull()["w"], 40)
+            client.close()

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from heteps import HetepsError
+from heteps.servers.shard.changes import Changes
 from heteps.testing import Fault, SimulatedCluster
 from heteps.workers.exchange import Exchange
 from tests.support.counting import assert_counted
@@ -72,6 +73,26 @@ def test_changes_are_rounded_only_where_the_link_needs_it_or_the_user_says(monke
     monkeypatch.setattr(Exchange, "compression", property(lambda _: setting, lambda *_: None), raising=False)
     whole, start = (drift(lab(crossing), steps=steps) for steps in (300, 100))
     assert traffic(whole, start) == pytest.approx(part, rel=0.15)
+
+
+def test_a_long_round_trip_is_no_reason_to_round():
+    whole, start = (drift(lab(delay=STEP / 4), steps=steps) for steps in (300, 100))
+    assert traffic(whole, start) == pytest.approx(1, rel=0.15)
+
+
+def test_the_ends_of_epochs_lose_little_to_rounding():
+    result = drift(lab(20), steps=12, epochs=10, learning_rate=1.0)
+    exact = drift(lab(20), steps=12, epochs=10, learning_rate=1.0, correction="none")
+    assert np.corrcoef(result.weights["w"], exact.weights["w"])[0, 1] > 0.997  # 0.995 if they use 2 bits
+
+
+def test_servers_free_what_they_keep_for_a_worker_that_has_gone(monkeypatch):
+    made, start = [], Changes.__init__
+    monkeypatch.setattr(Changes, "__init__", lambda self, stores: (made.append(self), start(self, stores))[1])
+    cluster = lab(10, faults=[Fault("kill", "worker-1", at=2.5)])
+    result = drift(cluster, steps=150, epochs=2)
+    assert result.report["workers"][1]["examples"]
+    assert sorted(made[-1]._bases) == ["worker-0", "worker-2"]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -178,13 +199,22 @@ def test_a_correction_for_stale_gradients_is_refused():
         drift(lab(), correction="divide")
 
 
-@pytest.mark.parametrize(("crossing", "mode"), [(0.02, "async"), (0.15, "async"), (1, "local"), (10, "local")])
-def test_auto_mode_chooses_by_the_measured_times(crossing, mode):
-    report = drift(lab(crossing), steps=50, mode="auto").report
+@pytest.mark.parametrize(
+    ("crossing", "servers", "mode"),
+    [(0.02, 3, "async"), (0.15, 3, "async"), (1, 3, "local"), (10, 3, "local"), (1, 12, "local")],
+)
+def test_auto_mode_chooses_by_the_measured_times(crossing, servers, mode):
+    report = drift(lab(crossing, servers=servers), steps=50, mode="auto").report
     start, _, times = report["mode_reason"].partition(" of weights takes ")
     assert (report["mode"], start) == (mode, f"Training in {mode} mode, since an exchange of the 195.3 KiB")
     exchange, step = (float(each.split()[0]) / 1000 for each in times.split(", and a step "))
     assert exchange == pytest.approx(2 * crossing * STEP, rel=0.3, abs=0.001) and step == STEP
+
+
+def test_a_lost_ping_does_not_hide_a_slow_link():
+    settings = {"speed": BATCH / STEP, "bandwidth": "8Mbit", "faults": [Fault("drop", chance=0.05)]}
+    for seed in range(8):
+        assert drift(SimulatedCluster(**settings, seed=seed), steps=3, mode="auto").report["mode"] == "local"
 
 
 def test_auto_mode_keeps_a_correction_and_says_what_local_mode_would_gain():

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import heteps
+from heteps.optimizers.outer import Average
 from heteps.workers.local import pacing
 from tests.support.keras_models import Gan
 from tests.workers.keras.conftest import job
@@ -68,6 +69,16 @@ def test_loop(three_servers, in_mode, form, in_scope):
 
     assert_like_default(in_mode(), script)
     assert three_servers[1].status().mode == "local"
+
+
+def test_the_servers_learn_the_momentum_of_moving_statistics(in_mode):
+    strategy = in_mode()
+    with strategy.scope():
+        norm, optimizer = layers.BatchNormalization(momentum=0.75), optimizers.SGD()
+        norm.build((None, 2000))
+    optimizer.apply([tf.ones(2000)] * 2, norm.trainable_weights)
+    rules = [each.rule for each in strategy._connection.worker.exchange.buffers.layout.variables]
+    assert rules[-2:] == [Average(0.25)] * 2
 
 
 @pytest.mark.long
