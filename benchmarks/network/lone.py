@@ -42,7 +42,7 @@ def _compare(title: str, training: Training, run: Callable[[Training, Outcome], 
         peer = runs.plain(replace(training, weights_file=plain_file))
         local = run(replace(training, mode="local", weights_file=local_file), peer)
         difference = float(np.abs(np.load(plain_file) - np.load(local_file)).max())
-    speed = peer.seconds_an_epoch / local.outcome.seconds_an_epoch
+    speed = peer.best_epoch_seconds / local.outcome.seconds_an_epoch
     rows = [["", "Weights", "Seconds of each epoch", "The report's `speedup`"]]
     sides = ("Plain Keras", peer, ""), ("Local mode", local.outcome, f"{local.report['speedup']:.3f}")
     for side, outcome, reported in sides:

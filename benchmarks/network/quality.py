@@ -28,7 +28,7 @@ def measure(title: str, settings: Settings) -> Report:
     training = Training(title, epochs, settings.batches, settings.step_seconds, images=images)
     peer = runs.plain(replace(training, epochs=2))
     rates = [runs.rate(peer.weight_bytes, settings.step_seconds, _CROSSING)] * len(runs.LAB)
-    alone = epochs * peer.seconds_an_epoch
+    alone = epochs * peer.best_epoch_seconds
 
     rows = [
         ["Seed", "Mode", "Steps a round", "Loss", "One machine's part of the steps", "Seconds", "Speed", "Speed-up"]

@@ -35,7 +35,7 @@ def measure(case: Case, settings: Settings) -> Report:
     training = replace(settings.paced, mode=case.mode, batches=max(settings.batches // case.shortened, 1))
     rates = [runs.rate(peer.weight_bytes, settings.step_seconds, crossing) for crossing in case.crossings]
     run = runs.on_hosts(training, runs.LAB, rates)
-    report, step_alone = run.report, peer.seconds_an_epoch / settings.batches
+    report, step_alone = run.report, peer.best_epoch_seconds / settings.batches
     figure = step_alone * training.batches / run.outcome.seconds_an_epoch
     weights = [member(report, f"server-{number}")["weight_bytes"] for number in range(len(rates))]
     rows = [

@@ -32,3 +32,8 @@ class Outcome(Struct):
     def seconds_an_epoch(self) -> float:
         """The mean of all but the first, in which steps are compiled."""
         return sum(self.epoch_seconds[1:]) / len(self.epoch_seconds[1:])
+
+    @property
+    def best_epoch_seconds(self) -> float:
+        """For a peer, so that a disturbance of the machine cannot flatter heteps."""
+        return min(self.epoch_seconds[1:])

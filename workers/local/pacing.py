@@ -5,7 +5,7 @@ from heteps.protocol.rounding import EXACT, Bits
 
 ROUND_STEPS = 2  # of the fastest worker: the shortest round
 # The part of a worker's time that reading and merging weights may take. Short rounds gain a large fleet more.
-COST_A_WORKER, LEAST_COST, MOST_COST = 0.015, 0.04, 0.12
+COST_A_WORKER, LEAST_COST, MOST_COST = 0.025, 0.04, 0.15
 LONE_ROUND_SECONDS = 1.0  # a job's only worker pushes just so that little is lost with it
 _REQUEST_SECONDS = 2e-4  # for which each push takes the interpreter from the steps
 # The parts of a round that the link is busy for, above which fewer bits are taken, and below which more.

@@ -33,39 +33,41 @@ class TensorFlowBinding(VariableBinding):
     def __init__(self, shared: Sequence[SharedVariable], buffers: Buffers) -> None:
         super().__init__(shared, buffers)
         self._variables = [private.tf_variable(each.variable) for each in shared]
-        self._copying: set[int] = set()
+        self._on_cpu = ["CPU" in variable.device for variable in self._variables]
+        self._copying: set[int] = set()  # the variables that are known to copy on read
 
     def read(self, index: int) -> NDArray[Any]:
-        return np.asarray(private.view(self._variables[index].read_value()))
+        return np.asarray(private.view(private.read(self._variables[index])))
 
     def read_part(self, index: int, first: int, into: Floats) -> None:
-        if self._is_small_part(index, into) and self._copies_on_read(index):
+        variable, size = self._variables[index], self._buffers.weights[index].size
+        if self._is_small_part(index, into) and index in self._copying:
             rows, first = self._rows(index, first, into.size)
-            values = self._variables[index].sparse_read(rows)
+            into[:] = private.view(variable.sparse_read(rows)).reshape(-1)[first : first + into.size]
+        elif self._on_cpu[index] or into.size == size:
+            into[:] = self.read(index).reshape(-1)[first : first + into.size]
         else:
-            values = self._variables[index].read_value()
-        part = slice(first, first + into.size)
-        if "CPU" in values.device or into.size == values.shape.num_elements():
-            into[:] = np.asarray(private.view(values)).reshape(-1)[part]
-        else:
-            into[:] = private.view(tf.reshape(values, [-1])[part])
+            into[:] = private.view(tf.reshape(private.read(variable), [-1])[first : first + into.size])
 
     def add_part(self, index: int, first: int, values: Floats) -> None:
         """Zeros pad the part to the whole variable, unless that would cost a CPU too much."""
-        variable, shape = self._variables[index], self._buffers.weights[index].shape
+        variable, held = self._variables[index], self._buffers.weights[index]
         is_small = self._is_small_part(index, values)
         if is_small and self._copies_on_read(index):
             rows, first = self._rows(index, first, values.size)
-            variable.scatter_add(tf.IndexedSlices(_padded(values, first, (rows.size, *shape[1:])), rows))
+            variable.scatter_add(tf.IndexedSlices(_padded(values, first, (rows.size, *held.shape[1:])), rows))
         elif is_small and not self._shares_memory(index):  # a scatter would make it copy on every read from now on
             self.read(index).reshape(-1)[first : first + values.size] += values
-        else:
+        elif self._on_cpu[index] or values.size == held.size:
+            private.add(variable, _padded(values, first, held.shape))
+        else:  # so that no zeros cross to the device
             with tf.device(variable.device):
-                variable.assign_add(_padded(values, first, shape), read_value=False)
+                padded = tf.pad(private.tensor(values), [[first, held.size - first - values.size]])
+                private.add(variable, tf.reshape(padded, held.shape))
 
     def _is_small_part(self, index: int, part: Floats) -> bool:
         """Of a large variable in main memory."""
-        return self._buffers.weights[index].size > max(_SMALL, 4 * part.size) and "CPU" in self._variables[index].device
+        return self._on_cpu[index] and self._buffers.weights[index].size > max(_SMALL, 4 * part.size)
 
     def _copies_on_read(self, index: int) -> bool:
         """TensorFlow does so for good once it has updated single rows of a variable, as of an `Embedding`."""
@@ -75,9 +77,11 @@ class TensorFlowBinding(VariableBinding):
 
     def _shares_memory(self, index: int) -> bool:
         """After `a.assign(b)`, as for a target network, both have one buffer until TensorFlow writes to either."""
-        own, shape = self.read(index), self._variables[index].shape
-        alike = (other for other, each in enumerate(self._variables) if each.shape == shape and other != index)
-        return any(np.may_share_memory(own, self.read(other)) for other in alike if other not in self._copying)
+        weights = self._buffers.weights
+        alike = (other for other, each in enumerate(weights) if each.shape == weights[index].shape and other != index)
+        return any(
+            np.may_share_memory(self.read(index), self.read(each)) for each in alike if each not in self._copying
+        )
 
     def _rows(self, index: int, first: int, size: int) -> tuple[NDArray[np.intp], int]:
         """The rows that hold so many elements from the `first` on, and its position in them."""
@@ -101,8 +105,11 @@ class TensorFlowBinding(VariableBinding):
 
 def _padded(values: Floats, first: int, shape: tuple[int, ...]) -> Any:
     """A tensor of that shape, with the values from the element `first` on, and zeros elsewhere."""
-    tensor, after = private.tensor(values), math.prod(shape) - first - values.size
-    return tf.reshape(tf.pad(tensor, [[first, after]]) if first or after else tensor, shape)
+    if values.size == math.prod(shape):
+        return private.tensor(values.reshape(shape))
+    padded = np.zeros(shape, np.float32)
+    padded.reshape(-1)[first : first + values.size] = values
+    return private.tensor(padded)
 
 
 class TensorFlowBackend:

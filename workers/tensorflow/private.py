@@ -381,6 +381,16 @@ def assign(variable: Any, number: float) -> None:
     gen_resource_variable_ops.assign_variable_op(target.handle, tensor(np.array(number, target.dtype.as_numpy_dtype)))
 
 
+def read(variable: Any) -> Any:
+    """A tf.Variable's value, likewise."""
+    return gen_resource_variable_ops.read_variable_op(variable.handle, variable.dtype)
+
+
+def add(variable: Any, delta: Any) -> None:
+    """`assign_add` of a tf.Variable, likewise."""
+    gen_resource_variable_ops.assign_add_variable_op(variable.handle, delta)
+
+
 def view(tensor: Any) -> NDArray[Any]:
     """A tensor as an array, with no copy if it is in main memory."""
     array: NDArray[Any] = tensor._numpy()

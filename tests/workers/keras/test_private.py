@@ -38,7 +38,10 @@ OWNERS = {
         lambda: tensorflow_private.distribute_lib,
         "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode",
     ),
-    "variable operations": (lambda: tensorflow_private.gen_resource_variable_ops, "assign_variable_op"),
+    "variable operations": (
+        lambda: tensorflow_private.gen_resource_variable_ops,
+        "assign_variable_op assign_add_variable_op read_variable_op",
+    ),
     "tensor": (lambda: tf.ones(1), "_numpy"),
     "adapter": (lambda: private.array_data_adapter.ArrayDataAdapter(tf.ones(2)), "_inputs"),
     "slicing": (lambda: private.array_slicing, "convert_to_sliceable train_validation_split"),
