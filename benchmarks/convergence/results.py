@@ -18,7 +18,8 @@ from benchmarks.convergence.workloads import MODELS, Workload
 from heteps import optimizers
 from heteps.optimizers.outer import Outer, local_step
 from heteps.optimizers.staleness import Clock
-from heteps.workers.local.pacing import ROUND_STEPS, WIDTHS
+from heteps.protocol.messages.local import Fleet
+from heteps.workers.local.pacing import WIDTHS, Pacing
 
 TrainAll = Callable[[list[Trial]], Iterable[tuple[Trial, Outcome]]]
 
@@ -102,7 +103,9 @@ def rule_digest(optimizer: str) -> str:
 
 def outer_digest() -> str:
     """Likewise for the outer rule of local mode, with the length of a round and the bits of its rounding."""
-    random, digest = np.random.RandomState(0), hashlib.sha256(str((ROUND_STEPS, WIDTHS)).encode())
+    fleets = [Fleet(workers=workers, step_seconds=step) for workers in (1.5, 3, 16) for step in (0.02, 1)]
+    pushes = [Pacing(None, 1, 0).due(1000, fleet, 8) for fleet in fleets]
+    random, digest = np.random.RandomState(0), hashlib.sha256(str((pushes, WIDTHS)).encode())
     for workers in (1.5, 8):
         for grown in (0, 100, 10_000):
             clock, (weights, reply, *_) = Clock(4, 0, 0, 1000, grown=grown), (state := np.zeros((3, 4), np.float32))

@@ -5,9 +5,9 @@ from heteps.protocol.rounding import EXACT, Bits
 
 ROUND_STEPS = 2  # of the fastest worker: the shortest round
 # The part of a worker's time that reading and merging weights may take. Short rounds gain a large fleet more.
-COST_A_WORKER, LEAST_COST, MOST_COST = 0.025, 0.04, 0.15
+COST_A_WORKER, LEAST_COST, MOST_COST = 0.02, 0.04, 0.15
 LONE_ROUND_SECONDS = 1.0  # a job's only worker pushes just so that little is lost with it
-_REQUEST_SECONDS = 2e-4  # for which each push takes the interpreter from the steps
+_REQUEST_SECONDS = 8e-4  # of processor time that each push takes from the steps, beside its copies
 # The parts of a round that the link is busy for, above which fewer bits are taken, and below which more.
 _FULL, _FREE = 0.8, 0.4
 WIDTHS: tuple[Bits, ...] = (EXACT, 8, 4, 2)

@@ -41,7 +41,7 @@ class TensorFlowBinding(VariableBinding):
 
     def read_part(self, index: int, first: int, into: Floats) -> None:
         variable, size = self._variables[index], self._buffers.weights[index].size
-        if self._is_small_part(index, into) and index in self._copying:
+        if self._cuts_large(index, into) and index in self._copying:
             rows, first = self._rows(index, first, into.size)
             into[:] = private.view(variable.sparse_read(rows)).reshape(-1)[first : first + into.size]
         elif self._on_cpu[index] or into.size == size:
@@ -52,11 +52,11 @@ class TensorFlowBinding(VariableBinding):
     def add_part(self, index: int, first: int, values: Floats) -> None:
         """Zeros pad the part to the whole variable, unless that would cost a CPU too much."""
         variable, held = self._variables[index], self._buffers.weights[index]
-        is_small = self._is_small_part(index, values)
-        if is_small and self._copies_on_read(index):
+        cuts_large = self._cuts_large(index, values)
+        if cuts_large and self._copies_on_read(index):
             rows, first = self._rows(index, first, values.size)
             variable.scatter_add(tf.IndexedSlices(_padded(values, first, (rows.size, *held.shape[1:])), rows))
-        elif is_small and not self._shares_memory(index):  # a scatter would make it copy on every read from now on
+        elif cuts_large and not self._shares_memory(index):  # a scatter would make it copy on every read from now on
             self.read(index).reshape(-1)[first : first + values.size] += values
         elif self._on_cpu[index] or values.size == held.size:
             private.add(variable, _padded(values, first, held.shape))
@@ -65,9 +65,9 @@ class TensorFlowBinding(VariableBinding):
                 padded = tf.pad(private.tensor(values), [[first, held.size - first - values.size]])
                 private.add(variable, tf.reshape(padded, held.shape))
 
-    def _is_small_part(self, index: int, part: Floats) -> bool:
-        """Of a large variable in main memory."""
-        return self._on_cpu[index] and self._buffers.weights[index].size > max(_SMALL, 4 * part.size)
+    def _cuts_large(self, index: int, part: Floats) -> bool:
+        """Whether it is less than the whole of a large variable in main memory."""
+        return self._on_cpu[index] and self._buffers.weights[index].size > max(_SMALL, part.size)
 
     def _copies_on_read(self, index: int) -> bool:
         """TensorFlow does so for good once it has updated single rows of a variable, as of an `Embedding`."""
