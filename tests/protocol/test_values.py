@@ -27,7 +27,7 @@ def test_plain_data_keeps_its_types_and_order(value):
 @pytest.mark.parametrize(
     "value",
     [{1, "a"}, frozenset([(1, 2)]), ["list", "dict"], "caf\udce9.png", -(1 << 200), np.float32(0.1), np.str_("é")],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,  # a set is printed in another order in each process
 )
 def test_a_less_usual_value_is_equal_and_of_its_type(value):
     found = decode(encode(value))
