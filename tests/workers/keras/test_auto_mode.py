@@ -133,12 +133,12 @@ def test_a_loop_that_async_mode_accepts_stays_there(in_mode, link, said, monkeyp
     link(1.0)
     strategy = in_mode()
     with strategy.scope():
-        weight, optimizer = tf.Variable(1.0), optimizers.SGD(0.5)
-    strategy.run(lambda: optimizer.apply([tf.ones(())], [weight]))
+        weight, optimizer = tf.Variable(tf.ones(4096)), optimizers.SGD(0.5)
+    strategy.run(lambda: optimizer.apply([tf.ones(4096)], [weight]))
     monkeypatch.setattr(strategy._connection.session.meter, "reading", lambda: {"compute": 1.0, "exchange": 9.0})
     monkeypatch.setattr(strategy._connection.session, "links", lambda: {"server": "tcp"})
     for _ in range(29):
-        strategy.run(lambda: optimizer.apply([tf.ones(())], [weight]))
+        strategy.run(lambda: optimizer.apply([tf.ones(4096)], [weight]))
     line = said()
     assert "async mode" in line and 'With mode="local" it would make about 10.0 times' in line
-    assert weight.numpy() == -14
+    assert weight.numpy().mean() == -14
