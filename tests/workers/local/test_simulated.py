@@ -67,7 +67,7 @@ def test_a_far_coordinator_makes_no_worker_wait_for_a_lease():
 
 
 @pytest.mark.parametrize(
-    ("setting", "crossing", "part"), [(None, 0.1, 1), (None, 8, 0.25), ("none", 8, 1), ("bf16", 0.1, 0.5)]
+    ("setting", "crossing", "part"), [(None, 0.1, 1), (None, 5, 0.25), ("none", 5, 1), ("bf16", 0.1, 0.5)]
 )
 def test_changes_are_rounded_only_where_the_link_needs_it_or_the_user_says(monkeypatch, setting, crossing, part):
     monkeypatch.setattr(Exchange, "compression", property(lambda _: setting, lambda *_: None), raising=False)
