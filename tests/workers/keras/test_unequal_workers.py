@@ -91,7 +91,9 @@ def test_settings_train_and_leave_one_state_on_every_worker(job):
 
 
 def test_writers_write_once_a_job(job):
-    assert [worker["saves"] for worker in job.workers] == [[[0, None], [1, None], [2, None]], [], []]
+    # Whichever worker is chief then: on a busy machine the first may have been replaced as slow.
+    saves = sorted(save for worker in job.workers for save in worker["saves"])
+    assert saves == [[0, None, True], [1, None, True], [2, None, True]]
     assert len(list((job.folder / "board/train").iterdir())) == 1
 
 

@@ -162,7 +162,7 @@ def settings():
 def writers():
     class Count(callbacks.ModelCheckpoint):
         def _save_model(self, epoch, batch, logs):
-            seen["saves"].append([epoch, batch])
+            seen["saves"].append([epoch, batch, strategy.is_chief])
             super()._save_model(epoch, batch, logs)
 
     seen["saves"] = []
