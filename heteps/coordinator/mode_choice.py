@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from heteps.config.units import show_bytes
 from heteps.coordinator.job import Job
+from heteps.coordinator.leases.shares import effective_workers
 from heteps.coordinator.membership.members import Member
 from heteps.errors import listed
 from heteps.protocol.messages.local import MOST_MEASURED, Choice, ChooseMode, Chosen, Measurement
@@ -15,7 +16,8 @@ from heteps.protocol.messages.training import ModelSignature
 
 # Async mode learns about as much from an example as one machine does. In local mode, n workers learn about
 # n to the power of minus this as much.
-LOCAL_LOSS = 0.3
+_LOCAL_LOSS = 0.3
+MOST_LOCAL_WORKERS = 8  # that have been found to help in local mode: 16 reach the same quality later
 CLEAR_GAIN = 1.2  # that local mode must promise over async mode
 LEAST_EXCHANGE_SECONDS = 0.005  # a shorter one is lost in the noise of a busy machine
 _NOTICEABLE = 0.1  # of a step: with a shorter exchange the links do not matter to placement
@@ -49,6 +51,12 @@ def awaited(job: Job, message: ChooseMode) -> str:
     """In words, which workers a parked request is waiting for."""
     what = "measure their steps and links" if message.measurement else "reach the same point of the script"
     return f"{listed(worker.name for worker in _awaited(job, message)) or 'the workers'} to {what}"
+
+
+def local_worth(speeds: Sequence[float]) -> float:
+    """What workers of these speeds learn from an example in local mode, as a rough fraction of one machine's."""
+    workers = effective_workers(speeds)
+    return float(min(workers, MOST_LOCAL_WORKERS) ** (1 - _LOCAL_LOSS) / workers)
 
 
 def _awaited(job: Job, message: ChooseMode) -> list[Member]:
@@ -130,9 +138,8 @@ def _exchange_seconds(worker: Measurement, cards: Mapping[str, float]) -> float:
 
 def _gain(timed: Sequence[tuple[float, float]]) -> float:
     """Local mode's speed at equal quality over async mode's, from each worker's seconds of a step and an exchange."""
-    speed = sum(1 / step for step, _ in timed)
-    workers = speed**2 / sum(1 / step**2 for step, _ in timed)
-    return float(speed * workers**-LOCAL_LOSS / sum(1 / (step + exchange) for step, exchange in timed))
+    speeds = [1 / step for step, _ in timed]
+    return sum(speeds) * local_worth(speeds) / sum(1 / (step + exchange) for step, exchange in timed)
 
 
 def _time(seconds: float) -> str:

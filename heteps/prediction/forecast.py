@@ -1,11 +1,9 @@
 """The forecast that `heteps simulate` prints. Users keep it as JSON, so a field may be added but never changed."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from heteps.config.cluster import Cluster
-from heteps.coordinator.mode_choice import LOCAL_LOSS
+from heteps.coordinator.mode_choice import local_worth
 from heteps.errors import HetepsError
 from heteps.prediction.fleet import Fleet, Workload, assemble
 from heteps.prediction.scale_model import SimulatedEpoch, steady_epoch
@@ -110,7 +108,7 @@ def forecast(cluster: Cluster, workload: Workload) -> Forecast:
         examples_per_second=rate,
         speedup=speedup,
         speedup_at_equal_quality=at_equal_quality,
-        local_speedup_limit=sum(rates) / max(rates) * _local_worth(rates),
+        local_speedup_limit=sum(rates) / max(rates) * local_worth(rates),
         exchange=_exchange(epoch),
         epoch=EpochForecast(epoch.examples, epoch.seconds, end_seconds),
         bottleneck=max(parts, key=lambda part: part.busy),
@@ -164,13 +162,7 @@ def _speedups(fleet: Fleet, workload: Workload, epoch: SimulatedEpoch) -> tuple[
     """In examples a second, and at equal quality."""
     rates = _rates(fleet, workload)
     speedup = epoch.examples_per_second / max(rates)
-    return speedup, speedup * (_local_worth(rates) if fleet.is_local else 1)
-
-
-def _local_worth(rates: Sequence[float]) -> float:
-    """What local mode learns from an example, as a fraction of what one machine does. Auto mode has the same rule."""
-    effective_workers = sum(rates) ** 2 / sum(rate**2 for rate in rates)
-    return float(effective_workers**-LOCAL_LOSS)
+    return speedup, speedup * (local_worth(rates) if fleet.is_local else 1)
 
 
 def _exchange(epoch: SimulatedEpoch) -> float:

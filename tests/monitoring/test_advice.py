@@ -19,7 +19,7 @@ def job(*shares, workers=3, host=None, devices=None, link="socket", server=None,
     for index in range(workers):
         time = dict.fromkeys(PHASES, 0.0) | (shares[min(index, len(shares) - 1)] if shares else {})
         time["compute"] = 1 - sum(time.values())
-        counts = {"examples": 320, "pushes": 10, "staleness_mean": 0, "staleness_max": 0}
+        counts = {"examples": 320, "pushes": 10, "staleness_mean": 0, "staleness_max": 0, "rate": 100 + index}
         place = {"host": host or f"host-{index}", "devices": devices, "links": {"server-0": link}}
         members.append(WorkerStatus(name=f"worker-{index}", state="joined", time=time, **counts, **place))
     servers = [ServerStatus(name="server-0", bytes=4, **{"traffic": Traffic(1, 1), "load": 0.1} | (server or {}))]
@@ -37,6 +37,8 @@ def test_more_workers_are_advised_where_they_help():
     assert advice(job({"exchange": 0.1})).startswith("add workers on other machines")
     assert advice(job(host="one", devices={"nvidia": ["0"]})).startswith("add workers,")
     assert advice(job(link="shm", server=FULL_LINK)).startswith("add workers")
+    assert advice(job(workers=7, mode="local")).startswith("add workers")
+    assert advice(job(workers=8, mode="async")).startswith("add workers")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,7 @@ def test_more_workers_are_advised_where_they_help():
         (job({"exchange": 0.2}, speedup=0.9), 'use mode="local"'),
         (job(speedup=0.6), "keep the fastest worker"),
         (job(host="one"), "use more machines"),
+        (job(workers=8, mode="local"), "use faster workers"),
     ],
 )
 def test_more_workers_are_not_advised_where_they_would_not_help(status, instead):

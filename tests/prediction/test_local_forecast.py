@@ -104,6 +104,12 @@ def test_another_worker_shares_the_same_epoch_and_may_only_lengthen_its_end():
     assert "Another worker would not help" in printed(job).stdout
 
 
+def test_a_ninth_worker_is_not_advised_in_local_mode():
+    job = "--workers 8 --servers 4 --parameters 1M --bandwidth 1Gbit --step-seconds 0.1 --mode local --steps 30"
+    assert gains(forecast(job))["worker"] > 0.08
+    assert "Another worker would not help at equal quality" in printed(job).stdout
+
+
 def test_a_worker_that_adds_examples_and_no_quality_is_not_advised():
     job = "--workers 3 --parameters 25M --bandwidth 6Gbit --step-seconds 0.1 --jitter 0 --mode local --steps 12"
     assert gains(forecast(job))["worker"] > 0.03

@@ -1,6 +1,7 @@
 """Each worker's share of a job's examples a second, by which the outer rule of local mode weighs its changes."""
 
 import math
+from collections.abc import Collection
 
 from heteps.coordinator.membership.members import Member, Membership
 from heteps.protocol.messages.local import Fleet
@@ -9,6 +10,11 @@ _REFRESH_SECONDS = 0.1
 _IDLE_SECONDS = 2.0  # for which the others train without a worker before it has no share,
 _IDLE_STEPS = 4  # and so many of its steps
 _LONGEST_GAP = 0.6  # seconds between two reports of steps that count as training: a little over a heartbeat
+
+
+def effective_workers(speeds: Collection[float]) -> float:
+    """The number of equal workers that a fleet of these speeds is like: one over the sum of its squared shares."""
+    return max(sum(speeds) ** 2 / sum(speed**2 for speed in speeds), 1.0) if any(speeds) else 1.0
 
 
 class Shares:
@@ -45,7 +51,6 @@ class Shares:
         paces = {worker.name: worker.statistics.pace for worker in active}
         known = {name: pace.examples / pace.step_seconds for name, pace in paces.items() if pace}
         speeds = dict.fromkeys(paces, min(known.values(), default=1.0)) | known
-        total = sum(speeds.values())
-        workers = max(total**2 / sum(speed**2 for speed in speeds.values()), 1.0) if speeds else 1.0
+        total, workers = sum(speeds.values()), effective_workers(speeds.values())
         step_seconds = min((pace.step_seconds for pace in paces.values() if pace), default=0.0)
         return {name: Fleet(speed / total, workers, step_seconds) for name, speed in speeds.items()}

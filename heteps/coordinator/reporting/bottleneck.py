@@ -5,6 +5,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from heteps.config.units import show_bandwidth
+from heteps.coordinator.leases.shares import effective_workers
+from heteps.coordinator.mode_choice import MOST_LOCAL_WORKERS
 from heteps.errors import listed
 from heteps.protocol.status import STEP_PHASES, Bottleneck, ServerStatus, Status, WorkerStatus
 
@@ -122,10 +124,13 @@ def _compute(status: Status, workers: list[WorkerStatus], shares: dict[str, floa
     """Advises more workers only where nothing that is measured speaks against them."""
     second = max(("input", "exchange", "waiting"), key=shares.__getitem__)
     detail = f", against {shares[second]:.0%} for {second}" if shares[second] >= _WORTH_MENTIONING else ""
+    fleet = effective_workers([worker.rate or 0.0 for worker in workers])
     unsplit = any(worker.time and worker.time["input"] is None for worker in workers)
     overhead = shares["exchange"] + shares["waiting"]
     if status.slower_than_alone or overhead >= _WORTH_MENTIONING * (1 - shares["other"]):
         remedies = _against_overhead(status, workers)
+    elif status.mode == "local" and round(fleet) >= MOST_LOCAL_WORKERS:
+        remedies = [f"use faster workers, since local mode gains little from more than {MOST_LOCAL_WORKERS}"]
     elif full := [each.name for each in status.servers if max(each.load or 0, _filled(each, workers)) >= _FULL]:
         remedies = [f"add servers first, since there is little room on {_names(full)}"]
     elif status.shares_cores:

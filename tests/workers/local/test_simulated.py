@@ -211,6 +211,12 @@ def test_auto_mode_chooses_by_the_measured_times(crossing, servers, mode):
     assert exchange == pytest.approx(2 * crossing * STEP, rel=0.3, abs=0.001) and step == STEP
 
 
+@pytest.mark.long
+def test_auto_mode_sees_that_many_workers_crowd_one_server():
+    crowd = lab(1.5, servers=1, workers=16, speed=BATCH / STEP)  # in async mode, 0.67 times one worker's speed
+    assert drift(crowd, steps=32, mode="auto").report["mode"] == "local"
+
+
 def test_a_lost_ping_does_not_hide_a_slow_link():
     settings = {"speed": BATCH / STEP, "bandwidth": "8Mbit", "faults": [Fault("drop", chance=0.05)]}
     for seed in range(8):
