@@ -59,7 +59,7 @@ def status_lines(status: Status, width: int | None = None) -> list[str]:
     detail = status.error or (status.waiting_for and f"waiting for {status.waiting_for}")
     lines = [f"{status.name}: {status.state}" + (f", {detail}" if detail else ""), *map(epoch_line, status.epochs[-1:])]
     if status.state != "starting":
-        lines += _wrapped(f"Mode: {status.mode}" + (f". {status.mode_reason}" if status.mode_reason else ""), width)
+        lines += _wrapped(status.mode_reason or f"Mode: {status.mode}", width)
     for part in (
         finding_lines(status, width),
         _server_lines(status, width),

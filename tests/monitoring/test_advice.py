@@ -139,7 +139,7 @@ def test_workers_that_share_cores_are_said_to_flatter_the_figure():
 def test_the_text_and_the_page_show_the_mode_its_reason_and_the_verdict():
     status = job({"exchange": 0.9}, mode="local", mode_reason="An exchange takes ten steps.", speedup=0.5)
     lines, drawn = status_lines(status), page.draw(status).decode()
-    assert {"Mode: local. An exchange takes ten steps.", verdict(status).text} <= set(lines)
+    assert {status.mode_reason, verdict(status).text} <= set(lines)
     assert "local mode" in drawn and status.mode_reason in drawn
     assert f'<p class="verdict warning">{verdict(status).text}</p>' in drawn
     assert "Mode: async" in status_lines(job())
