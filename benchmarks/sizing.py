@@ -19,7 +19,7 @@ import heteps
 SECONDS_AN_EXAMPLE = 0.0005
 EPOCHS_A_HALF = 4
 
-strategy = heteps.Strategy()
+strategy = heteps.Strategy("async")
 steps: list[tuple[float, int]] = []  # when each began, and its batch
 slow_rank = 2
 

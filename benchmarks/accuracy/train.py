@@ -26,7 +26,7 @@ from heteps.testing import SimulatedCluster
 
 
 def main(side: str, plan: Plan, folder: Path) -> None:
-    strategy = heteps.Strategy() if side in COMPRESSIONS else None
+    strategy = heteps.Strategy("async") if side in COMPRESSIONS else None
     for title in plan.titles[side]:
         case = cases.load(title, Path(plan.data) if plan.data else None)
         for run in (Run(folder, side, title, seed) for seed in range(plan.seeds)):

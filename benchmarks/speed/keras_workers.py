@@ -25,7 +25,7 @@ _MOST_EPOCHS = 10_000
 
 def train(work: Workload, seconds: float, paces: Mapping[str, float]) -> Timing | None:
     """A warm-up epoch, then whole epochs until `seconds` have passed. `paces` are examples a second, by group."""
-    strategy = heteps.Strategy()
+    strategy = heteps.Strategy("async")
     with strategy.scope():
         model = build_model(work, keras, cast(Any, heteps.Embedding) if work.table else None)
         if paces:
@@ -40,7 +40,7 @@ def train_full_table(work: Workload, seconds: float, servers: Sequence[int]) -> 
     Also returns the peak memory of this worker and of `servers`.
     """
     assert work.table
-    strategy = heteps.Strategy()
+    strategy = heteps.Strategy("async")
     with strategy.scope():
         model = build_model(work, keras, cast(Any, heteps.Embedding))
         _compile(model, work)

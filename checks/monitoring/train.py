@@ -23,7 +23,7 @@ def read(batch: Any) -> Any:
 
 x = np.random.default_rng(0).normal(size=(BATCH * STEPS, WIDTH)).astype("float32")
 y = x[:, :1]
-with heteps.Strategy().scope():
+with heteps.Strategy("async").scope():  # local mode would hide a slow link
     model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Dense(WIDTH, "relu"), keras.layers.Dense(1)])
     model.compile("adam", "mse")
 data: Any = x, y

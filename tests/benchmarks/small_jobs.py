@@ -25,6 +25,15 @@ def speed():
     assert [server["host"] for server in report["servers"]] == ["machine-1", "machine-2"]
 
 
+def keras_speed():
+    """Auto mode would choose local mode on so slow a card, and the benchmark is of async mode."""
+    forks.prepare(["benchmarks.speed.keras_workers"], workloads.environment())
+    work = replace(workloads.SMALL, epoch_steps=10)
+    workers = heteps_job.equal_workers(2, work)
+    with machines.limited([100]) as hosts, heteps_job.job({"server": {}}, workers, machines=hosts) as job:
+        assert heteps_job.train(job, work, 0.5).report["mode"] == "async"
+
+
 def prediction():
     """`run` itself refuses a job that has not applied every example."""
     for name in ("cards", "keras"):
@@ -36,4 +45,5 @@ def prediction():
 
 
 if __name__ == "__main__":
-    program.run(lambda: (namespaces.enter(), {"speed": speed, "prediction": prediction}[sys.argv[1]]()))
+    chosen = {"speed": speed, "keras_speed": keras_speed, "prediction": prediction}[sys.argv[1]]
+    program.run(lambda: (namespaces.enter(), chosen()))

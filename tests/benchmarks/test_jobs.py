@@ -8,7 +8,7 @@ from tests.support.commands import ROOT
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("benchmark", ["speed", "prediction"])
+@pytest.mark.parametrize("benchmark", ["speed", "keras_speed", "prediction"])
 def test_a_tiny_job_runs_to_its_end(commands, benchmark):
     # The fork server's socket lies in TMPDIR, and a test's own folder makes too long a path for a socket.
     env = {"PYTHONPATH": str(ROOT), "TMPDIR": tempfile.gettempdir()}
