@@ -137,10 +137,11 @@ def test_workers_that_share_cores_are_said_to_flatter_the_figure():
 
 
 def test_the_text_and_the_page_show_the_mode_its_reason_and_the_verdict():
-    status = job({"exchange": 0.9}, mode="local", mode_reason="An exchange takes ten steps.", speedup=0.5)
+    reason = "Training in local mode, since an exchange takes ten steps."
+    status = job({"exchange": 0.9}, mode="local", mode_reason=reason, speedup=0.5)
     lines, drawn = status_lines(status), page.draw(status).decode()
-    assert {status.mode_reason, verdict(status).text} <= set(lines)
-    assert "local mode" in drawn and status.mode_reason in drawn
+    assert {reason, verdict(status).text} <= set(lines)
+    assert reason in drawn and "local mode" in drawn.replace(reason, "")
     assert f'<p class="verdict warning">{verdict(status).text}</p>' in drawn
     assert "Mode: async" in status_lines(job())
     assert 'class="verdict warning"' not in page.draw(job()).decode()
