@@ -1,5 +1,6 @@
 """Data, modes, settings and custom loops, in real jobs of three unequal workers."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -31,17 +32,18 @@ def loops(tmp_path_factory):
     return run(folder, HERE / "custom_loops.py", folder)
 
 
-def times_seen(job, name):
-    return set(
-        np.bincount(
-            [row for worker in job.workers for batch in worker[name]["batches"] for row in batch], minlength=1000
-        )
+def assert_each_example_twice(job, name):
+    """Over two epochs. Only the batch that a worker had in hand when its lease was taken over may be computed again."""
+    computed, taken_over = (
+        np.bincount([row for worker in job.workers for batch in worker[name][key] for row in batch], minlength=1000)
+        for key in ("batches", "taken over")
     )
+    assert (computed >= 2).all() and (computed - taken_over <= 2).all()
 
 
 @pytest.mark.parametrize("name", ["PyDataset", "Dataset", "unknown length", "endless", "files"])
 def test_each_example_once_an_epoch_at_each_workers_batch_size(job, name):
-    assert times_seen(job, name) == {2}
+    assert_each_example_twice(job, name)
     for worker, size in zip(job.workers, (40, 36, 20), strict=True):
         assert max(map(len, worker[name]["batches"]), default=size) <= size
     (iterations,) = {worker[name]["iterations"] for worker in job.workers}
@@ -50,8 +52,11 @@ def test_each_example_once_an_epoch_at_each_workers_batch_size(job, name):
 
 def test_a_file_is_opened_by_one_worker_an_epoch(job):
     # Each worker first asks for the shape of the first file's examples, which reads nothing.
-    opened = [name for worker in job.workers for name in worker["opened"][1:]]
-    assert sorted(opened) == sorted(2 * [f"part{number}.txt" for number in range(8)])
+    opened = Counter(name for worker in job.workers for name in worker["opened"][1:])
+    expected = Counter(2 * [f"part{number}.txt" for number in range(8)])
+    takeovers = sum(len(worker["files"]["taken over"]) for worker in job.workers)
+    # After a takeover, a batch that reached only one shard and the rest of its file may go to different workers.
+    assert opened >= expected and opened.total() <= expected.total() + 2 * takeovers
 
 
 def test_different_orders_draw_one_warning(job):
@@ -76,7 +81,7 @@ def test_sync_splits_the_batch(job):
 
 
 def test_bounded(job):
-    assert times_seen(job, "bounded") == {2}
+    assert_each_example_twice(job, "bounded")
     assert 0 < max(worker["bounded"]["staleness"] for worker in job.workers) <= 1.5
     assert len(job.workers[2]["bounded"]["batches"]) >= 8
 

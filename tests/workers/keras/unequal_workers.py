@@ -4,7 +4,7 @@ import json
 import sys
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras import callbacks, layers, optimizers
 
 import heteps
+from heteps.workers.leases import Epoch
 from heteps.workers.tensorflow.backend import TensorFlowBinding
 
 EXAMPLES = 1000
@@ -54,6 +55,19 @@ def noting(batches, within=strategy, pause=0.002):
     return model
 
 
+@contextmanager
+def noting_takeovers(batches):
+    """A list that gets this worker's last batch each time that it loses a lease, as it may on a busy machine."""
+
+    def forfeit(epoch, incarnation, usual=Epoch.forfeit):
+        taken_over.extend(batches[-1:])
+        usual(epoch, incarnation)
+
+    taken_over = []
+    with mock.patch.object(Epoch, "forfeit", forfeit):
+        yield taken_over
+
+
 class Indexed(keras.utils.PyDataset):
     def __len__(self):
         return 16
@@ -80,10 +94,14 @@ def data_of_every_kind():
     seen["opened"] = []
     for name, (data, arguments) in kinds.items():
         model = noting(batches := [])
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), noting_takeovers(batches) as taken_over:
             warnings.filterwarnings("error", "heteps")
             model.fit(data, **({"epochs": 2} | arguments))
-        seen[name] = {"batches": batches, "iterations": int(model.optimizer.iterations.numpy())}
+        seen[name] = {
+            "batches": batches,
+            "taken over": taken_over,
+            "iterations": int(model.optimizer.iterations.numpy()),
+        }
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         noting([]).fit(examples.shuffle(EXAMPLES, seed=strategy.rank).batch(64), epochs=2)
@@ -126,8 +144,9 @@ def bounded():
     model, staleness = noting(batches := [], bounded, pause=0.03 if strategy.rank == 2 else 0.01), []
     meter = bounded._connection.session.meter
     watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: staleness.append(meter.reading()["staleness"]))
-    model.fit(NUMBERS, Y, batch_size=32, epochs=2, callbacks=[watch])
-    seen["bounded"] = {"batches": batches, "staleness": round(np.diff(staleness).max(), 6)}
+    with noting_takeovers(batches) as taken_over:
+        model.fit(NUMBERS, Y, batch_size=32, epochs=2, callbacks=[watch])
+    seen["bounded"] = {"batches": batches, "taken over": taken_over, "staleness": round(np.diff(staleness).max(), 6)}
 
 
 def settings():
