@@ -85,9 +85,10 @@ class Routes:
         deadlines, meter = self._client.deadlines, self._session.meter
         timeout = min(timeout or max(deadlines.bulk, self._doubled), deadlines.timeout)
         phase, started = meter.enter(EXCHANGE), self._client.awake()
+        plan = self.plan  # another coroutine may hear of a new one while these are sent
         handle = yield Start([(self._addresses[shard], request) for shard, request in requests.items()], timeout, True)
         meter.enter(phase)
-        return InFlight(requests, self.plan, started, timeout, handle)
+        return InFlight(requests, plan, started, timeout, handle)
 
     def finish(self, sent: InFlight[T]) -> Coroutine[dict[int, T]]:
         """Wait for the replies, and resend what has failed. Raises Moved once the plan has changed."""
