@@ -13,6 +13,7 @@ from heteps.coordinator.job import Job
 from heteps.coordinator.membership.members import Member
 from heteps.coordinator.shard_tasks import pause
 from heteps.protocol.messages.commands import AppliedState, PausedShard, ShardState
+from heteps.protocol.messages.local import old_shard_key
 from heteps.protocol.ranges import RangeSet, common
 
 _POLL_SECONDS = 0.01
@@ -46,7 +47,7 @@ def unflushed(job: Job, shards: Sequence[PausedShard]) -> list[Member]:
     ]
 
 
-def merged(shards: Sequence[PausedShard]) -> ShardState:
+def merged(job: Job, shards: Sequence[PausedShard]) -> ShardState:
     """One state for all the shards. What only some have, as after a worker's death, counts as yet to be trained."""
     states = [shard.state for shard in shards]
     number = max(state.applied[0].number for state in states)
@@ -61,10 +62,17 @@ def merged(shards: Sequence[PausedShard]) -> ShardState:
         tallied=RangeSet([*first.positions, *first.tallied]).ranges(),
         anywhere=RangeSet(span for each in applied for span in (*each.positions, *each.anywhere)).ranges(),
     )
+    pushes = max(state.pushes for state in states)
+    return structs.replace(states[0], applied=[joint], sequences=_sequences(job, states), pushes=pushes)
+
+
+def _sequences(job: Job, states: Sequence[ShardState]) -> dict[str, int]:
+    """Of a worker that has not flushed, each shard's own is kept: it must know which changes to push again."""
     keys = dict.fromkeys(key for state in states for key in state.sequences)
-    return structs.replace(
-        states[0],
-        applied=[joint],
-        sequences={key: max(state.sequences.get(key, 0) for state in states) for key in keys},
-        pushes=max(state.pushes for state in states),
-    )
+    sequences = {key: max(state.sequences.get(key, 0) for state in states) for key in keys}
+    for worker in (member.info.instance_id for member in job.membership.of("worker")):
+        by_shard = [state.sequences.get(worker, 0) for state in states]
+        if len(set(by_shard)) > 1:
+            sequences[worker] = min(by_shard)
+            sequences |= {old_shard_key(worker, shard): last for shard, last in enumerate(by_shard)}
+    return sequences

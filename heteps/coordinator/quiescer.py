@@ -69,7 +69,7 @@ class Quiescer:
             return None
         for worker in behind if to_move else ():
             job.membership.renew(worker)
-        return local_cut.merged(shards)
+        return local_cut.merged(job, shards)
 
     def _can_agree(self, shards: Sequence[PausedShard], deadline: float, *, stalled: bool) -> bool:
         """Whether waiting may make the shards agree. If not, this sets the time of the next attempt."""

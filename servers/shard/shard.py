@@ -16,7 +16,7 @@ from heteps.protocol.memory import TRANSFER_BYTES, Buffer, allocate
 from heteps.protocol.messages import shards
 from heteps.protocol.messages.base import ACK, Ack, Request
 from heteps.protocol.messages.commands import AppliedState, EpochReport, ShardSpec, ShardState
-from heteps.protocol.messages.local import Changed, GetSequence, PushChange
+from heteps.protocol.messages.local import Changed, GetSequence, PushChange, old_shard_key
 from heteps.protocol.messages.members import Tally
 from heteps.protocol.messages.shards import Offset, Push, Pushed
 from heteps.servers.shard.changes import Changes
@@ -196,7 +196,9 @@ class Shard:
         return Changed(clock.examples, step.staleness, counted, self.pushes, replied)
 
     def sequence(self, request: Request[GetSequence]) -> int:
-        return self._sequences.get(request.context.instance_id, 0)
+        """An entry for the old shard that is left from an earlier move is below all that the worker has read since."""
+        worker = request.context.instance_id
+        return max(self._sequences.get(key, 0) for key in (worker, old_shard_key(worker, request.message.old_shard)))
 
     def _is_new(self, request: Request[shards.Assign | shards.AssignRows]) -> bool:
         """A late duplicate of an assignment must not undo the pushes that have followed it."""

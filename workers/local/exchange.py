@@ -238,13 +238,15 @@ class LocalExchange:
 
     def _follow_move(self) -> Coroutine[None]:
         """The shards have moved at a cut. The steps after it are pushed again, and any that missed it."""
-        routes = self._lanes.routes
-        steps = (yield from routes.send({0: Request(GetSequence(), routes.context(0))}))[0]
+        routes, applied = self._lanes.routes, {}
+        packed = [each for each in self._fragments if each.stage is Stage.PACKED]
+        for shard in sorted({0, *(each.shard for each in packed)}):  # the new shards go on with the first one's counts
+            applied[shard] = (yield from routes.send({0: Request(GetSequence(shard), routes.context(0))}))[0]
         self._merge()
-        for fragment in self._fragments:
-            if fragment.stage is Stage.PACKED and fragment.read_at > steps:
+        for fragment in packed:
+            if fragment.read_at > applied[fragment.shard]:
                 fragment.retract()
-        self._make_fragments(max(steps, min(each.pushed_at for each in self._fragments)))
+        self._make_fragments(max(applied[0], min(each.pushed_at for each in self._fragments)))
         self._add_empty_step()
         self._lanes.resume()
 

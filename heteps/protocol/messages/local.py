@@ -75,7 +75,14 @@ class PushChange(Message[Changed]):
 
 
 class GetSequence(Message[int]):
-    """A worker's request for the `sequence` of the last change of its own that a shard has, or 0."""
+    """A worker's request after a move, for the `sequence` of its last change that one of the old shards had, or 0."""
+
+    old_shard: Count
+
+
+def old_shard_key(worker: str, shard: int) -> str:
+    """The key in a shard's `sequences` for what one old shard had of a worker that had not flushed for a move."""
+    return f"shard {shard} {worker}"
 
 
 class Probe(Message[Ack]):

@@ -11,8 +11,12 @@ from heteps import Client, HetepsError
 from heteps.config.cluster import Cluster
 from heteps.config.deadlines import Deadlines
 from heteps.config.job import JobConfig
+from heteps.errors import Moved
+from heteps.protocol.messages.local import PushChange
 from heteps.servers.server import Server, ServerOptions
 from heteps.workers.local.fragment import Fragment
+from heteps.workers.local.pacing import Pacing
+from heteps.workers.routes import Routes
 from tests.support.counting import assert_counted, marks
 from tests.support.simulated_jobs import regression
 from tests.support.threaded_jobs import ANY_PORT, job
@@ -131,7 +135,17 @@ def test_a_background_thread_that_fails_ends_the_wait_for_it(monkeypatch):
 
 
 @pytest.mark.long
-def test_a_move_keeps_the_steps_of_a_worker_that_is_busy_with_something_else():
+@pytest.mark.parametrize("replied", [True, False], ids=["replied", "the last reply is lost"])
+def test_a_move_keeps_the_steps_of_a_worker_that_is_busy_with_something_else(monkeypatch, replied):
+    def send(routes, requests, usual=Routes.send):
+        replies = yield from usual(routes, requests)
+        if any(isinstance(each.message, PushChange) and each.message.sequence == 40 for each in requests.values()):
+            raise Moved("The shard has applied it, but the worker hears only of a move.")
+        return replies
+
+    monkeypatch.setattr(Pacing, "due", lambda *_: 1)  # so one shard has the last step, and the others lack it
+    if not replied:
+        monkeypatch.setattr(Routes, "send", send)
     config = JobConfig(Cluster.model_validate({"servers": {"s": {}}, "workers": {"w": {}}}), Deadlines(60))
     with Server(ANY_PORT, 60, config, ServerOptions("s-0")) as first, Client(str(first.address)) as client:
         client.declare({"w": np.zeros(8192)}, learning_rate=1, mode="local")
