@@ -67,7 +67,10 @@ def merged(job: Job, shards: Sequence[PausedShard]) -> ShardState:
 
 
 def _sequences(job: Job, states: Sequence[ShardState]) -> dict[str, int]:
-    """Of a worker that has not flushed, each shard's own is kept: it must know which changes to push again."""
+    """The numbers of each worker's last writes, for the merged state.
+
+    For a worker that has not flushed, each shard's own number is kept, so that it can tell which changes to push again.
+    """
     keys = dict.fromkeys(key for state in states for key in state.sequences)
     sequences = {key: max(state.sequences.get(key, 0) for state in states) for key in keys}
     for worker in (member.info.instance_id for member in job.membership.of("worker")):

@@ -196,7 +196,10 @@ class Shard:
         return Changed(clock.examples, step.staleness, counted, self.pushes, replied)
 
     def sequence(self, request: Request[GetSequence]) -> int:
-        """An entry for the old shard that is left from an earlier move is below all that the worker has read since."""
+        """The number of a worker's last change that one of the shards had before they moved.
+
+        An entry that is left from an earlier move does no harm: every change since then has a greater number.
+        """
         worker = request.context.instance_id
         return max(self._sequences.get(key, 0) for key in (worker, old_shard_key(worker, request.message.old_shard)))
 
