@@ -1,6 +1,7 @@
 """`heteps.Client`: a worker that joins a job, or brings a server of its own."""
 
 import atexit
+import functools
 import logging
 import os
 import signal
@@ -103,6 +104,16 @@ class Client(NumpyClient):
         server, self._embedded = self._embedded, None
         if server:
             server.stop()
+
+
+def process_client() -> Client:
+    """The process's one client, which all its strategies share while HETEPS_ADDRESS stays the same."""
+    return _client(settings.text(settings.ADDRESS))
+
+
+@functools.cache
+def _client(address: str | None) -> Client:
+    return Client()
 
 
 def _swap_sigterm_handler(old: object, new: Any) -> None:

@@ -1,17 +1,8 @@
 """`heteps.Strategy`: the Keras strategy, on this process's client."""
 
-import functools
-
-from heteps.client import Client
-from heteps.config import settings
+from heteps.client import process_client
 from heteps.workers.modes import checked_mode
 from heteps.workers.tensorflow.strategy import TensorFlowStrategy
-
-
-@functools.cache
-def _client(address: str | None) -> Client:
-    """The process's one client, which all its strategies share while HETEPS_ADDRESS stays the same."""
-    return Client()
 
 
 class Strategy(TensorFlowStrategy):
@@ -29,4 +20,4 @@ class Strategy(TensorFlowStrategy):
 
     def __init__(self, mode: str = "auto", *, max_staleness: float | None = None, correction: str = "full") -> None:
         checked = checked_mode(mode, max_staleness, correction)
-        super().__init__(lambda: _client(settings.text(settings.ADDRESS)), checked)
+        super().__init__(process_client, checked)

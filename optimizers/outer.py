@@ -127,5 +127,5 @@ class Average(Rule):
 
 @device_function
 def _average(_: bool, factors: Factors, coefficients: Factors, w: Float, value: Float, old: Moments) -> Updated:
-    w = factors[0] * w + factors[1] * value
+    w = w if value == w else factors[0] * w + factors[1] * value  # so that a constant is not rounded
     return w, w, old

@@ -28,7 +28,8 @@ class Buffers:
         self._bits: dict[int, NDArray[np.uint32]] = {}
         for index, (variable, offset) in enumerate(zip(layout.variables, layout.offsets, strict=True)):
             extent = slice(offset, offset + variable.nbytes)
-            self.weights.append(self.weight_bytes[extent].view(variable.dtype).reshape(variable.shape))
+            dtype = variable.dtype if variable.dtype in np.sctypeDict else f"V{variable.itemsize}"  # such as bfloat16
+            self.weights.append(self.weight_bytes[extent].view(dtype).reshape(variable.shape))
             if variable.rule.pushed:
                 self.gradients[index] = self.gradient_bytes[extent].view(np.float32).reshape(variable.shape)
                 self._bits[index] = self.gradient_bytes[extent].view(np.uint32)

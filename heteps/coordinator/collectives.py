@@ -1,6 +1,6 @@
 """Collectives: numbered steps of the script that every worker reaches, and that take effect once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -73,12 +73,10 @@ class Collective(Struct, dict=True, eq=False):
             self.payloads.values(),
             {},
         )
-        sums: dict[str, list[float]] = {}
-        for payload in payloads:
-            for key, values in payload.sums.items():
-                sums[key] = [one + other for one, other in zip_longest(sums.get(key, ()), values, fillvalue=0.0)]
+        sums, means = _added(each.sums for each in payloads), _added(each.means for each in payloads)
         same_order = all(payload.fingerprint == own.fingerprint for payload in payloads)
         self.broadcast = Broadcast(own, any(payload.stop for payload in payloads), same_order, sums, chunks=chunks)
+        self.broadcast.means = {name: pair[0] / pair[1] for name, pair in means.items() if any(pair[1:2])}
         self.broadcast.pushes = max(payload.pushes for payload in payloads)
         self.broadcast.rates = sorted({payload.described_rate for payload in payloads} - {""})
         self.cleared, self.result = chief.incarnation, None if self.chief_task else Payload()
@@ -118,6 +116,14 @@ def starts_epoch(signature: Signature) -> bool:
 def is_scripts_barrier(signature: Signature) -> bool:
     """Whether a collective is a barrier that names a place in the script. Those of heteps's own name none."""
     return isinstance(signature, BarrierSignature) and bool(signature.place)
+
+
+def _added(all_sums: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    total: dict[str, list[float]] = {}
+    for sums in all_sums:
+        for key, values in sums.items():
+            total[key] = [one + other for one, other in zip_longest(total.get(key, ()), values, fillvalue=0.0)]
+    return total
 
 
 def _flattened(signature: Signature) -> dict[str, Any]:

@@ -272,6 +272,8 @@ class Job(JobRecord):
         if collective.error:
             collective.result = Payload()
         self._keep_logs(collective.broadcast.chief)
+        if collective.broadcast.means and self.epochs:
+            self._keep_logs(Payload(logs=self.epochs[-1].record.logs | collective.broadcast.means))
 
     def restore(self, model: int, collectives: list[Collective], epochs: list[EpochRecord]) -> None:
         """Take over the progress that a checkpoint or another coordinator has recorded. No lease is out then."""

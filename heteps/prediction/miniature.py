@@ -16,6 +16,7 @@ from heteps.testing.local_models import LocalModel
 from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.exchange import Exchange, Update
 from heteps.workers.leases import Batch
+from heteps.workers.local.replica import Replica
 from heteps.workers.local.variables import for_mode
 
 # In local mode. Rounding adds a scale to each block of a fragment, so with fewer bytes it would save too little.
@@ -47,7 +48,7 @@ def miniature(fleet: Fleet, on_pull: Callable[[], None]) -> Miniature:
     return Miniature(model, sizes, {name: size / sizes[name] if size else scale for name, size in real.items()})
 
 
-class _IdleReplica:
+class _IdleReplica(Replica):
     """A replica that has no weights of its own, so that every change is zeros."""
 
     def __init__(self, on_pull: Callable[[], None]) -> None:

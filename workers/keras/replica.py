@@ -8,9 +8,10 @@ import numpy as np
 
 from heteps.workers.buffers import Buffers
 from heteps.workers.keras.binding import VariableBinding
+from heteps.workers.local.replica import Replica
 
 
-class VariableReplica:
+class VariableReplica(Replica):
     """A `Replica` whose weights are variables, on any device. `state` gives the others that a step may spoil."""
 
     def __init__(self, binding: VariableBinding, buffers: Buffers, state: Callable[[], Iterable[Any]]) -> None:

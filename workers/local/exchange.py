@@ -43,6 +43,7 @@ class LocalExchange:
         self._turn = 0  # the fragment that is read next
         self._cut = self._cut_at = 0  # the last cut that it has read all fragments for, and at which step
         self._not_finite = 0  # times in this epoch
+        self._has_stepped = False  # in this epoch. Until then it takes no replies, since the script may be evaluating
         self._changed, self._spent = Event(), worker.session.meter.spent
 
     def start(self) -> Coroutine[None]:
@@ -75,7 +76,7 @@ class LocalExchange:
         return self._lanes.fenced or self._lanes.incarnation != self._client.incarnation
 
     def begin_epoch(self, position: int = 0) -> None:
-        self.progress, self.stopping, self._not_finite = Progress(position), False, 0
+        self.progress, self.stopping, self._not_finite, self._has_stepped = Progress(position), False, 0, False
 
     def after_step(self, update: Update, batch: Batch | None = None) -> Coroutine[None]:
         """Count a step, merge the replies that have come, and read the fragments that are due."""
@@ -85,6 +86,7 @@ class LocalExchange:
             session.statistics.pushes += 1
             self._lanes.incarnation = self._client.incarnation if batch is None else self._lanes.incarnation
         self._log.add(update, batch)
+        self._has_stepped |= update.rate is not None
         self.progress.add(batch.size * update.counts if batch else update.step_examples or update.examples)
         meter.pushed(update.examples, 0.0)
         phase = meter.enter(EXCHANGE)
@@ -97,7 +99,7 @@ class LocalExchange:
         if batch is None:  # a trainer mends faults before it takes a batch
             yield from self.recover()
         self._merge()
-        due = pacing.due(seconds, session.fleet, len(self._fragments))
+        due = pacing.due(seconds, session.fleet, len(self._fragments)) if self._has_stepped else 0
         self._exchange.rounds = pacing.bits != EXACT
         if session.fleet.cut > self._cut:  # all must be read at one step, so it first lets those in flight come back
             due = len(self._fragments) * all(each.stage is Stage.IDLE for each in self._fragments)
@@ -165,17 +167,17 @@ class LocalExchange:
     def _merge(self) -> None:
         for fragment in self._fragments:
             if fragment.stage is Stage.REPLIED:
-                self._copy(fragment, self._replica.add)
+                self._copy(fragment.merge)
                 fragment.stage = Stage.IDLE
 
     def _read(self, most: int, *, reply: bool = True) -> None:
         """Read the next fragments that are idle and have steps to push, and queue them."""
-        fragments, fleet, log = self._fragments, self._session.fleet, self._log
+        fragments, fleet, log, reply = self._fragments, self._session.fleet, self._log, reply and self._has_stepped
         bits = self._pacing.bits if reply else max(self._pacing.bits, _LAST_BITS)
         in_turn = fragments[self._turn :] + fragments[: self._turn] if most else []
         chosen = [each for each in in_turn if each.stage is Stage.IDLE and each.read_at < log.count][:most]
         for fragment in chosen:
-            self._copy(fragment, self._replica.read)
+            self._copy(fragment.read)
             examples, step_examples, epoch, trained = log.since(fragment.read_at, metrics=not fragment.shard)
             fragment.push = push = PushChange(
                 log.count, self._cut, fleet.share, fleet.workers, examples, step_examples, fragment.clock, bits, "none"
@@ -191,10 +193,9 @@ class LocalExchange:
             self._note_cut()
             self._lanes.wake()
 
-    def _copy(self, fragment: Fragment, copy: Callable[[int, int], None]) -> None:
+    def _copy(self, copy: Callable[[], None]) -> None:
         started = self._client.now()
-        for start, stop in fragment.ranges:
-            copy(start, stop)
+        copy()
         self._pacing.note_copy(self._client.now() - started)
 
     def _on_reply(self, fragment: Fragment, reply: Changed) -> None:
@@ -229,7 +230,7 @@ class LocalExchange:
         clocks = [each.clock for each in self._fragments] or [each[0] for each in self._exchange.clocks]
         self._cut_from = self._shards()
         self._fragments = [
-            Fragment(shard, self._buffers, extents, steps, min(clocks, default=0))
+            Fragment(shard, self._replica, self._buffers, extents, steps, min(clocks, default=0))
             for shard, extents in enumerate(self._cut_from[1])
         ]
         self._turn = self._session.position.rank * len(self._fragments) // self._session.position.world_size

@@ -15,6 +15,7 @@ from heteps.protocol.messages.base import Range
 from heteps.protocol.messages.local import PushChange
 from heteps.protocol.rounding import EXACT, Bits
 from heteps.workers.buffers import Buffers
+from heteps.workers.local.replica import Deferred, Replica
 
 
 class Stage(Enum):
@@ -53,8 +54,11 @@ class Fragment:
     turns in the gradient buffer, and no third copy of the model is needed.
     """
 
-    def __init__(self, shard: int, buffers: Buffers, extents: Sequence[Range], steps: int, clock: int) -> None:
-        self.shard, self.stage, self._layout = shard, Stage.IDLE, buffers.layout
+    def __init__(
+        self, shard: int, replica: Replica, buffers: Buffers, extents: Sequence[Range], steps: int, clock: int
+    ) -> None:
+        self.shard, self.stage, self._layout, self._replica = shard, Stage.IDLE, buffers.layout, replica
+        self._deferred: list[Deferred] = []  # the rest of a read, or the additions of a reply
         self.read_at = self.pushed_at = steps  # the worker's steps that the last read, and the shard, hold
         self.clock = clock  # of the shard, at its last reply
         self.lacks_base = False  # whether the shard has shown that it cannot round a reply
@@ -68,8 +72,17 @@ class Fragment:
         self.ranges = [(each.start, each.start + each.values.size) for each in self._extents if each.values.size]
         self.size = sum(stop - start for start, stop in self.ranges)
 
+    def read(self) -> None:
+        """Take the worker's weights as they are between two steps."""
+        self._deferred = [rest for start, stop in self.ranges if (rest := self._replica.begin_read(start, stop))]
+
+    def merge(self) -> None:
+        """Add the reply to the worker's weights, between two steps."""
+        self._run_deferred()
+
     def pack(self) -> str | None:
         """Turn the weights that were read into their change. If they are not finite, it only names a variable."""
+        self._run_deferred()
         for each in self._extents:
             if not all_finite(each.values.view(np.uint32)):
                 byte = each.start + 4 * int(np.isfinite(each.values.view(np.float32)).argmin())
@@ -98,7 +111,9 @@ class Fragment:
                 rounding.unpack(each.values, each.values, each.base, self.push.bits)
             else:
                 rounding.replace_base(each.values, each.base)
-        return any(each.values.view(np.float32).any() for each in self._extents)
+        differs = any(each.values.view(np.float32).any() for each in self._extents)
+        self._deferred = [self._replica.prepare_add(start, stop) for start, stop in self.ranges if differs]
+        return differs
 
     def retract(self) -> None:
         """Take a change that no shard has applied out of the base again."""
@@ -106,3 +121,7 @@ class Fragment:
             if not isinstance(each.rule, Average):
                 rounding.unpack(each.values, each.values, None, each.bits(self.push.bits))
                 each.base.view(np.float32)[:] -= each.values.view(np.float32)
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop()()

@@ -27,6 +27,11 @@ class Prefetch(Generic[T]):
     def ready(self) -> bool:
         return bool(self._outcome)
 
+    @property
+    def answer(self) -> T | None:
+        """The answer that `take` will give, if it has come."""
+        return next((each for each in self._outcome if not isinstance(each, Exception)), None)
+
     def start(self, request: Message[T]) -> None:
         self.request = request
         self._asked.set()

@@ -1,6 +1,8 @@
 """A worker's own weights in local mode, which its steps change while fragments of them are exchanged."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,27 +12,43 @@ from heteps.optimizers.staleness import Step
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange
 
+Deferred = Callable[[], None]
 
-class Replica(Protocol):
-    """All that local mode needs of a framework: to read and write weights. It calls these only between steps.
 
-    `start` and `stop` are bytes of the layout, and may lie inside variables.
+class Replica(ABC):
+    """All that local mode needs of a framework: to read and write weights. It does so only between steps.
+
+    `start` and `stop` are bytes of the layout, and may lie inside variables. A replica on a device can leave the copies
+    to and from main memory to a lane's thread, with `begin_read` and `prepare_add`.
     """
 
+    @abstractmethod
     def read(self, start: int, stop: int) -> None:
         """Copy those weights to the same place in the worker's gradient buffer."""
 
+    @abstractmethod
     def add(self, start: int, stop: int) -> None:
         """Add what the gradient buffer holds there to those weights."""
 
+    def begin_read(self, start: int, stop: int) -> Deferred | None:
+        """Take a snapshot of those weights. Returns what a lane must call before they are in the buffer, if anything."""
+        self.read(start, stop)
+        return None
+
+    def prepare_add(self, start: int, stop: int) -> Deferred:
+        """Get ready for `add`, on a lane's thread and while a step may run. Returns what is called in its place."""
+        return partial(self.add, start, stop)
+
+    @abstractmethod
     def load(self) -> None:
         """Take all weights from the worker's weights buffer."""
 
+    @abstractmethod
     def mend(self) -> None:
         """Reset whatever else a step has left not finite, such as the optimizer's state."""
 
 
-class FlatWeights:
+class FlatWeights(Replica):
     """A replica's weights in a flat array, which is laid out like the worker's buffers."""
 
     def __init__(self, exchange: Exchange) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from heteps.errors import Fenced, HetepsError
 from heteps.protocol.effects import Coroutine
+from heteps.protocol.messages.base import Range
 from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
 from heteps.protocol.messages.training import EpochSignature
 from heteps.workers.exchange import Update
@@ -26,6 +27,7 @@ class LocalTrainer(Trainer):
     def __init__(self, worker: Worker, learner: Learner, local: LocalExchange, iterations: int = 0) -> None:
         super().__init__(worker, learner, iterations)
         self._local, self._ahead = local, worker.prefetch
+        self.lookahead = 0  # the batches that its learner loads ahead, and so wants to find in `upcoming`
 
     def open_epoch(self, signature: EpochSignature, seed: int, fingerprint: int | None = None) -> Coroutine[Epoch]:
         with suppress(HetepsError):  # of an epoch that the script has broken out of
@@ -52,6 +54,11 @@ class LocalTrainer(Trainer):
             elif (yield from self._next_lease(epoch)):
                 return None
 
+    def upcoming(self, epoch: Epoch) -> list[Range]:
+        """The positions that this worker is to train next, as far as it has leased them. A fault may change that."""
+        lease = self._ahead.answer
+        return [each for each in (epoch.rest, lease.range if isinstance(lease, Lease) else None) if each]
+
     def _take_batch(self, epoch: Epoch) -> Coroutine[Batch]:
         """Of a file, whose end is not known, it asks only whether to go on."""
         ahead, rest, of_file = self._ahead, epoch.rest, bool(epoch.signature.unit)
@@ -66,10 +73,11 @@ class LocalTrainer(Trainer):
                     epoch.give_up()
         elif ahead.request is None and seconds and rest:
             steps = math.ceil((rest[1] - rest[0]) / batch.size)
-            if epoch.is_due if of_file else (steps - 1) * seconds <= _MARGIN * ahead.seconds:
+            if epoch.is_due if of_file else (steps - 1 - self.lookahead) * seconds <= _MARGIN * ahead.seconds:
                 request = self._request(epoch)
                 request.held, request.queued = [*request.held, rest], 0 if of_file else steps
-                request.batches = 0 if of_file else max(request.batches, math.ceil(_MARGIN * ahead.seconds / seconds))
+                least = math.ceil(_MARGIN * ahead.seconds / seconds) + 2 * self.lookahead
+                request.batches = 0 if of_file else max(request.batches, least)
                 ahead.start(request)
         return batch
 

@@ -82,6 +82,7 @@ class Payload(Struct, omit_defaults=True):
     rate: float | None = None
     logs: Logs | None = None
     sums: dict[str, list[float]] = {}
+    means: dict[str, list[float]] = {}  # totals and counts, which are added up likewise, and become the epoch's logs
     chunk: Chunk | None = None
     everyone: bool = False  # whether it waits even for a straggler
     pushes: Count = 0  # of the whole job, as far as this worker knows
@@ -95,6 +96,7 @@ class Broadcast(Struct):
     stop: bool = False  # whether any worker's is set
     same_order: bool = True  # whether all fingerprints are equal
     sums: dict[str, list[float]] = {}
+    means: dict[str, float] = {}
     epoch: int = 0  # that it starts, counted over the whole job
     chunks: list[Chunk] = []  # by rank
     pushes: int = 0  # the most

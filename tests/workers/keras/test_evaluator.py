@@ -21,7 +21,7 @@ Y = X.sum(axis=1) / 10
 def evaluated_job(monkeypatch):
     """The strategies of a job's only worker, and of its evaluator."""
     with job([2, 1]) as (strategy, server):
-        monkeypatch.setattr("heteps.strategy._client", lambda address: heteps.Client())
+        monkeypatch.setattr("heteps.client._client", lambda address: heteps.Client())
         monkeypatch.setenv(*tf_config({"ps": [str(server.address)]}, "evaluator", 0).popitem())
         evaluator = heteps.Strategy()
         with closing(evaluator._connection):
