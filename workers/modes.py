@@ -12,11 +12,13 @@ _MODES = ("auto", "async", "local", "bounded", "sync")
 _DEFAULT_STALENESS = 4
 
 
-def checked_mode(name: Any, max_staleness: float | None, correction: str, among: Sequence[str] = _MODES) -> Mode:
+def checked_mode(
+    name: Any, max_staleness: float | None, correction: str, among: Sequence[str] = _MODES, where: str = "here"
+) -> Mode:
     if name not in _MODES:
         raise HetepsError(f"There is no mode '{name}'. {suggestion(str(name), among)}")
     if name not in among:
-        raise Unsupported(f'mode="{name}" here', f"Choose from: {', '.join(among)}.")
+        raise Unsupported(f'mode="{name}" {where}', f"Choose from: {', '.join(among)}.")
     correction = known_correction(correction, name)
     if name != "bounded":
         if max_staleness is not None:

@@ -135,20 +135,23 @@ class _TensorFlow(_Library):
 
 
 class _PyTorch(_Library):
-    """PyTorch's generator for the CPU. The job's seed goes to those of its devices too."""
+    """PyTorch's generators for the CPU, and for the GPUs once it uses any."""
 
     _given = 0
 
     def state(self, module: Any) -> Any:
-        return module.get_rng_state(), self._given
+        return module.get_rng_state(), self._given, [each.get_state() for each in module.cuda.default_generators]
 
     def restore(self, module: Any, state: Any) -> None:
         module.set_rng_state(state[0])
         self._given = state[1]
+        for generator, saved in zip(module.cuda.default_generators, state[2], strict=False):
+            generator.set_state(saved)
 
     def seed(self, module: Any, seed: int, *, shared: bool) -> None:
         self._given = seed
-        module.default_generator.manual_seed(seed)
+        for generator in (module.default_generator, *module.cuda.default_generators):
+            generator.manual_seed(seed)
 
     def checksum(self, module: Any) -> int:
         return zlib.crc32(bytes(module.get_rng_state().tolist()))

@@ -12,6 +12,7 @@ from heteps.workers.exchange import Exchange
 class ReplayExchange(Exchange):
     """An exchange that reads a replaced model's weights from the checkpoint which that model has ended with."""
 
+    warns = True  # whether a model that stays untrained is worth a warning
     _warned = -1  # of which model
 
     def pull(self, *, frozen: bool = True) -> Coroutine[None]:
@@ -44,7 +45,7 @@ class ReplayExchange(Exchange):
         return True
 
     def _warn(self, why: str) -> None:
-        if self._warned != self.routes.model:
+        if self.warns and self._warned != self.routes.model:
             self._warned = self.routes.model
             warnings.warn(
                 f"heteps: {self._client.who} replays a model that the job has finished training, and its own copy "

@@ -31,7 +31,7 @@ class Replica(ABC):
         """Add what the gradient buffer holds there to those weights."""
 
     def begin_read(self, start: int, stop: int) -> Deferred | None:
-        """Take a snapshot of those weights. Returns what a lane must call before they are in the buffer, if anything."""
+        """Take a snapshot of those weights. Returns what a lane must call to have them in the buffer, or None."""
         self.read(start, stop)
         return None
 

@@ -1,0 +1,1 @@
+"""The adapter for a JAX script's own step. It uses no private name of JAX, and needs neither optax nor TensorFlow."""
