@@ -1,5 +1,6 @@
 """The data sets of the convergence benchmark, each as a training part and a held-out part."""
 
+import gzip
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from benchmarks.errors import BenchmarkError
+from heteps.errors import HetepsError
 
 SIDE = 14  # of an image, in pixels
 CONTEXT = 24  # characters
@@ -40,9 +42,14 @@ class Folders:
 @cache
 def images(folders: Folders) -> list[Part]:
     """Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), with each square of four pixels averaged."""
-    from examples import fashion_mnist  # it imports Keras
+    if folder := folders.images:
+        names = ("train", "t10k")
+        parts = [(_idx(folder, f"{name}-images-idx3", 16), _idx(folder, f"{name}-labels-idx1", 8)) for name in names]
+    else:
+        import keras
 
-    return [Part(x.reshape(-1, SIDE, 2, SIDE, 2, 1).mean((2, 4)), y) for x, y in fashion_mnist.load(folders.images)]
+        parts = keras.datasets.fashion_mnist.load_data()
+    return [Part((x.reshape(-1, SIDE, 2, SIDE, 2, 1) / np.float32(255)).mean((2, 4)), y) for x, y in parts]
 
 
 @cache
@@ -74,6 +81,13 @@ def ratings(folders: Folders) -> list[Part]:
         raise BenchmarkError(f"{found[0]} has {len(rows):,} ratings, and MovieLens 100K has {RATINGS:,}.")
     parts = np.split(np.random.RandomState(0).permutation(rows), [RATINGS * 4 // 5])
     return [Part(part[:, :2], part[:, 2].astype(np.float32)) for part in parts]
+
+
+def _idx(folder: Path, name: str, header: int) -> NDArray[np.uint8]:
+    path = folder / f"{name}-ubyte.gz"
+    if not path.is_file():
+        raise HetepsError(f"There is no {path}. Give --data the folder with the four .gz files.")
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
 
 
 def _windows(paragraphs: list[str]) -> NDArray[np.int32]:

@@ -45,8 +45,15 @@ class Job:
 
 @contextmanager
 def job(rates: Sequence[float | None], servers: Sequence[int], workers: int) -> Iterator[Job]:
-    """A host for each rate, whose link carries so many bits a second each way. `servers` are numbers of hosts."""
-    with closing(namespaces.Switch()) as switch, temporary_commands() as commands:
+    """A job on hosts that are `linked` at these rates. `servers` are numbers of hosts."""
+    with linked(rates) as hosts, temporary_commands() as commands:
+        yield Job(commands, hosts, servers, workers)
+
+
+@contextmanager
+def linked(rates: Sequence[float | None]) -> Iterator[list[namespaces.Machine]]:
+    """A host for each rate, whose link carries so many bits a second each way."""
+    with closing(namespaces.Switch()) as switch:
         hosts = [switch.add(f"host-{number}") for number in range(len(rates))]
         for host, rate in zip(hosts, rates, strict=True):
             # Cubic is Linux's default, and this machine may have another.
@@ -54,7 +61,7 @@ def job(rates: Sequence[float | None], servers: Sequence[int], workers: int) -> 
             namespaces.configure(f"ip route change {route} congctl cubic", host.inside)
             if rate:
                 _limit(host, rate)
-        yield Job(commands, hosts, servers, workers)
+        yield hosts
 
 
 def _limit(host: namespaces.Machine, rate: float) -> None:
