@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link network sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link network adapters peers lora sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -61,6 +61,19 @@ accuracy: .venv/installed
 # DATA is as for accuracy. CASES names some of the cases, such as "crossing lone", and may add options.
 network: .venv/installed
 	$(BIN)/python -m benchmarks.network $(if $(DATA),--data '$(DATA)') $(CASES)
+
+# CASES names some of the cases, such as "torch jax".
+adapters: .venv/installed
+	$(BIN)/python -m benchmarks.adapters $(CASES)
+
+# DATA is the folder of the four Fashion-MNIST files. CASES names some of the cases, and may add options.
+peers: .venv/installed
+	$(BIN)/python -m benchmarks.peers $(if $(DATA),--data '$(DATA)') $(CASES)
+
+# It downloads distilgpt2, and saves the folder build/adapter.
+lora: .venv/installed
+	$(BIN)/pip install --quiet -e '.[lora]'
+	mkdir -p build && cd build && ../$(BIN)/heteps run --workers 2 ../examples/torch_lora.py
 
 # DATA is the folder of an unpacked MovieLens set.
 movielens: .venv/installed

@@ -1,11 +1,13 @@
 """Each example learns, on the cluster that its docstring names."""
 
+import gzip
 import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 from tests.support.keras_jobs import EXAMPLES, run
 
@@ -44,3 +46,21 @@ def test_movielens_on_ratings_that_biases_cannot_explain(tmp_path, monkeypatch):
     assert float(re.findall(r"Test RMSE ([\d.]+) on 1,600", job.output)[0]) < 0.3  # biases alone give 1
     assert [table["rows"] for table in job.report["tables"]] == [100] * 4
     assert all(server["table_bytes"] for server in job.report["servers"])
+
+
+def test_torch_cnn_on_digits_in_the_files_of_fashion_mnist(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    images, labels = load_digits(return_X_y=True)
+    images = np.pad(np.kron(15 * images.reshape(-1, 8, 8), np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
+    for part, rows in ("train", slice(300, None)), ("t10k", slice(300)):
+        for name, header, values in ("images-idx3", 16, images), ("labels-idx1", 8, labels):
+            content = bytes(header) + values[rows].astype(np.uint8).tobytes()
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+    job = run(tmp_path, EXAMPLES / "torch_cnn.py", tmp_path, "--epochs=8")
+    assert accuracy(job) > 88
+    assert all("loss" in epoch["logs"] for epoch in job.report["epochs"])
+    assert (tmp_path / "cnn.pt").exists()
+
+
+def test_jax_optax(tmp_path):
+    assert accuracy(run(tmp_path, EXAMPLES / "jax_optax.py")) > 92

@@ -209,7 +209,7 @@ def diverge(key: object, *, again: bool = False) -> bool:
 
 
 def states(names: Collection[str] = LIBRARIES) -> States:
-    return {name: LIBRARIES[name].state(sys.modules[name]) for name in names if name in sys.modules}
+    return {name: LIBRARIES[name].state(sys.modules[name]) for name in names if sys.modules.get(name)}
 
 
 def restore(saved: States) -> None:
@@ -218,7 +218,7 @@ def restore(saved: States) -> None:
 
 
 def checksums(names: Collection[str] = LIBRARIES) -> dict[str, int]:
-    return {name: LIBRARIES[name].checksum(sys.modules[name]) for name in names if name in sys.modules}
+    return {name: LIBRARIES[name].checksum(sys.modules[name]) for name in names if sys.modules.get(name)}
 
 
 def branch(key: object, names: Collection[str] = LIBRARIES) -> None:

@@ -1,6 +1,5 @@
 """A pytree of weights as the replica of local mode."""
 
-import zlib
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from heteps.workers.local.replica import Deferred
 from heteps.workers.loop.model import Model, Role, Span, Tensor
 
 STATISTICS = "batch_stats"  # Flax's name for the collection of batch-normalisation statistics
-_FORGET = 0.01  # of those, by Flax's default
+_FORGET = 0.1  # of those, for the lowest momentum that is usual. Too small a guess would overshoot
 
 _Remainders = list[jax.Array | None]
 
@@ -34,7 +33,12 @@ class TreeModel(Model):
         self.statistics: Collection[str] = ()
         self._positions: dict[str, int] = {}  # among the leaves
         self._structure: Any = None
+        self._flattened: tuple[Any, list[Any]] = None, []  # the last weights that were, and their leaves
         self._remainders: dict[str, jax.Array] = {}
+
+    def take(self, weights: Any, state: Any) -> None:
+        """Go on with what the script has given. It may be the same dict as before, with other arrays in it."""
+        self.weights, self.state, self._flattened = weights, state, (None, [])
 
     def tensors(self) -> list[Tensor]:
         leaves, self._structure = jax.tree_util.tree_flatten_with_path(self.weights)
@@ -48,12 +52,12 @@ class TreeModel(Model):
                 name = "/".join(keys) or "weights"
                 name = jax.tree_util.keystr(path) if name in self._positions else name
                 self._positions[name], array = position, jax.typeof(leaf)
-                role = self._role(name, keys, array.dtype)
-                found.append(Tensor(name, array.shape, array.dtype.name, array.dtype.itemsize, role, _FORGET))
+                role, forget = self._role(name, keys, array.dtype), _FORGET if STATISTICS in keys else 1.0
+                found.append(Tensor(name, array.shape, array.dtype.name, array.dtype.itemsize, role, forget))
         return found
 
     def checksum(self, name: str) -> int:
-        return zlib.crc32(np.ravel(self._leaf(name)).view(np.uint8))
+        return int(_checksum(self._leaf(name)))
 
     def can_average(self, name: str) -> bool:
         return _is_float(self._leaf(name).dtype) and bool(jnp.isfinite(self._leaf(name)).all())
@@ -114,10 +118,12 @@ class TreeModel(Model):
         return "own" if not _is_float(dtype) else "averaged" if is_statistic else "trained"
 
     def _leaves(self) -> list[Any]:
-        leaves, structure = jax.tree.flatten(self.weights)
-        if structure != self._structure:
-            raise HetepsError("The step has returned other weights than it was given. Return (weights, state, ...).")
-        return leaves
+        if self._flattened[0] is not self.weights:
+            leaves, structure = jax.tree.flatten(self.weights)
+            if structure != self._structure:
+                raise HetepsError("The step has returned other weights than it was given. Return (weights, state).")
+            self._flattened = self.weights, leaves
+        return self._flattened[1]
 
     def _leaf(self, name: str) -> jax.Array:
         return jnp.asarray(self._leaves()[self._positions[name]])
@@ -127,6 +133,13 @@ class TreeModel(Model):
 
     def _in_buffer(self, start: int, stop: int) -> NDArray[np.float32]:
         return self.buffers.gradient_bytes[start:stop].view(np.float32)
+
+
+@jax.jit
+def _checksum(array: jax.Array) -> jax.Array:
+    flat = array.ravel().astype(jnp.uint8) if array.dtype == bool else array.ravel()
+    words = flat.view(f"uint{8 * min(flat.dtype.itemsize, 4)}").astype(jnp.uint32)
+    return (words * (2 * jnp.arange(words.size, dtype=jnp.uint32) + 1) + (words >> 16)).sum(dtype=jnp.uint32)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -152,8 +165,8 @@ def _added(
         )
         if span.name.endswith("/var") and STATISTICS in span.name:  # the reply is added to a later value than it is of
             total = jnp.maximum(total, 0)
-        # XLA may drop a conversion there and back, but not this.
-        rounded = jax.lax.reduce_precision(total, jnp.finfo(array.dtype).nexp, jnp.finfo(array.dtype).nmant)
+        kept = jnp.finfo(array.dtype)  # type: ignore[no-untyped-call]
+        rounded = jax.lax.reduce_precision(total, kept.nexp, kept.nmant)  # XLA may drop a mere conversion
         rest = (total - rounded).astype(jnp.bfloat16) if _is_narrow(array.dtype) else None
         results.append((rounded.astype(array.dtype), rest))
     return results

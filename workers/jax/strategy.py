@@ -57,7 +57,8 @@ class JaxStrategy(LoopStrategy):
         self._end_epoch()
         model, loop, reference = self._model, self._loop, whole("batch_size", batch_size)
         arrays = ArrayData(data, reference, shuffle=bool(shuffle), drop_last=bool(drop_last))
-        model.weights, model.state, arrays.epochs = weights, state, self._epochs
+        model.take(weights, state)
+        arrays.epochs = self._epochs
         counters, self._epochs = Counters(model, loop), self._epochs + 1
         earlier: list[Any] = []
         with closing(loop.epoch(arrays, reference, "whole", counters.followed)) as batches:
@@ -66,7 +67,8 @@ class JaxStrategy(LoopStrategy):
                 result = step(model.weights, model.state, *rows)
                 if not (isinstance(result, tuple | list) and len(result) in (2, 3)):
                     raise HetepsError("The step must return (weights, state), or (weights, state, loss or metrics).")
-                model.weights, model.state, *metrics = result
+                weights, state, *metrics = result
+                model.take(weights, state)
                 jax.block_until_ready(earlier)  # type: ignore[no-untyped-call]  # so that leases follow the device's pace
                 loop.open.trains, earlier = True, metrics
                 counters.after_step()

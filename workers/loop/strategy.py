@@ -57,7 +57,8 @@ class LoopStrategy(Ranked):
         if self._loop.in_epoch:
             if total is None:
                 raise HetepsError(f"The job's mean '{name}' is known only after the epoch. Within it, give a value.")
-            return self._loop.means.add(name, total, count)
+            self._loop.means.add(name, total, count)
+            return None
         self._end_epoch()
         if total is not None:
             payload = Payload(means={name: [as_float(name, total), as_float(name, count)]})

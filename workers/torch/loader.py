@@ -17,6 +17,8 @@ from heteps.workers.loop.data import Data, Keys, Wanted
 MOST_EXAMPLES = 100_000_000  # of an epoch, whose indices every worker holds in memory
 _MOST_PASSES = 100  # through the dataset, after which a sampler with no length is taken to have no end
 _COMPARED = 4096  # indices or labels
+_OF_PROCESSES = ("num_workers", "persistent_workers", "multiprocessing_context", "worker_init_fn", "timeout")
+_KEPT = (*_OF_PROCESSES, "prefetch_factor", "pin_memory")  # of a loader's settings
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -62,11 +64,30 @@ class _Batches(Dataset[Any]):
         setattr(vars(self)["_parts"][0], name, value)
 
 
+class _Requests:
+    """The sampler of a loader that asks for a fixed number of batches ahead, and gives them in that order.
+
+    Where this worker's next lease is not known yet, it asks for None.
+    """
+
+    def __init__(self) -> None:
+        self.asked: deque[Range | None] = deque()  # the positions of the batches that are being loaded
+        self._next: deque[Wanted] = deque()
+
+    def want(self, batches: Sequence[Wanted]) -> None:
+        self._next = deque(each for each in batches if each.positions not in self.asked)
+
+    def __iter__(self) -> Iterator[Keys | None]:
+        while True:
+            positions, keys = self._next.popleft() if self._next else (None, None)
+            self.asked.append(positions)
+            yield keys
+
+
 class LoaderData(Data):
     """The batches of a script's DataLoader. Its sampler draws them, and a second loader like it loads those leased.
 
-    That loader asks for a fixed number of batches ahead, and gives them in order. Where this worker's next lease is not
-    known yet, it is given None. Those, and any batch whose lease was lost, are dropped as they come out.
+    What the second one has loaded in vain, such as a batch whose lease was lost, is dropped as it comes out.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -81,22 +102,28 @@ class LoaderData(Data):
             torch.default_generator,
             *{id(g): g for g in own if isinstance(g, torch.Generator)}.values(),
         ]
-        self._seeds = torch.Generator()  # of the loader's processes
-        self._has_begun = False
+        self._requests, self._has_begun = _Requests(), False
+        self._second: DataLoader[Any]
         self._loaded: Iterator[Any] | None = None
-        self._asked: deque[Range | None] = deque()  # the positions of the batches that it is loading
-        self._next: deque[Wanted] = deque()
 
     def begin(self, stream: object | None) -> None:
         """A DataLoader draws a seed for its processes whenever it starts them, before its sampler draws."""
-        self._asked = deque([None] * len(self._asked))
-        if not (self._loader.persistent_workers and self._has_begun):
-            generator = self._loader.generator or torch.default_generator
-            self._seeds = generator.clone_state()
-            seed = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator).item()
-            if stream is not None:
-                self._seeds.manual_seed(random.Random(repr((seed, stream))).getrandbits(62))
-        self._has_begun = True
+        own = self._loader
+        if own.persistent_workers and self._has_begun:
+            return
+        generator = own.generator or torch.default_generator
+        seeds, self._has_begun = generator.clone_state(), True
+        seed = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator).item()
+        if stream is not None:
+            seeds.manual_seed(random.Random(repr((seed, stream))).getrandbits(62))
+        self._second = DataLoader(
+            _Batches(own.dataset, own.collate_fn, own.batch_sampler is not None),
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            generator=seeds,
+            **{name: getattr(own, name) for name in _KEPT},
+        )
 
     def draw(self) -> Sequence[Keys]:
         loader, batches, examples = self._loader, list[Keys](), 0
@@ -135,53 +162,17 @@ class LoaderData(Data):
         return zlib.crc32(repr(found).encode())
 
     def load(self, batch: Wanted, upcoming: Iterator[Wanted]) -> Any:
+        self._requests.want([batch, *islice(upcoming, self.lookahead)])
         if self._loaded is None:
-            self._asked.clear()
-        wanted = (batch, *islice(upcoming, self.lookahead))
-        self._next = deque(each for each in wanted if each.positions not in self._asked)
-        self._loaded = self._start() if self._loaded is None else self._loaded
+            self._loaded = iter(self._second)
         while True:
-            try:
-                loaded = next(self._loaded)
-            except BaseException:  # it is not known which batch it would give next
-                self._loaded = None
-                raise
-            if self._asked.popleft() == batch.positions:
+            loaded = next(self._loaded)
+            if self._requests.asked.popleft() == batch.positions:
                 return loaded
 
     def end(self) -> None:
-        if not self._loader.persistent_workers:
-            self._loaded = None
-
-    def _start(self) -> Iterator[Any]:
-        own = self._loader
-        settings = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
-        loader = DataLoader(
-            _Batches(own.dataset, own.collate_fn, own.batch_sampler is not None),
-            batch_size=None,
-            sampler=_Asking(self._ask),
-            collate_fn=_unchanged,
-            generator=self._seeds,
-            prefetch_factor=own.prefetch_factor,
-            **{name: getattr(own, name) for name in settings},
-        )
-        return iter(loader)
-
-    def _ask(self) -> Keys | None:
-        positions, keys = self._next.popleft() if self._next else (None, None)
-        self._asked.append(positions)
-        return keys
-
-
-class _Asking:
-    """A sampler that calls a function for each key. A DataLoader with processes starts its sampler twice."""
-
-    def __init__(self, ask: Callable[[], Keys | None]) -> None:
-        self._ask = ask
-
-    def __iter__(self) -> Iterator[Keys | None]:
-        while True:
-            yield self._ask()
+        self._loaded = None
+        self._requests.asked.clear()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -47,7 +47,7 @@ class TorchModel(Model):
 
     def checksum(self, name: str) -> int:
         value = self._value(name)
-        value = value if value.layout == torch.strided else value.to_sparse_coo().coalesce().values()
+        value = value if value.layout == torch.strided else value.to_sparse().coalesce().values()
         words = value.reshape(-1).contiguous().view(_INTEGERS[min(value.itemsize, 4)])
         return int(sum(part.sum() + 7 * part[::3].sum() for part in words.split(_SUMMED_AT_ONCE)))
 

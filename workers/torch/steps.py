@@ -80,7 +80,7 @@ class OptimizerHooks:
 class BackwardWatch:
     """Hooks that note an epoch's first backward pass, which under accumulation comes some batches before a step."""
 
-    def __init__(self, loop: Loop, weights: Iterable[torch.Tensor]) -> None:
+    def __init__(self, loop: Loop, weights: Iterable[Any]) -> None:
         self._loop = loop
         self._handles: list[RemovableHandle] = [w.register_post_accumulate_grad_hook(self._note) for w in weights]
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from heteps.config import devices
 from heteps.errors import HetepsError, Unsupported
+from heteps.protocol.messages.training import Batching
 from heteps.workers.client import NumpyClient
 from heteps.workers.loop.strategy import LoopStrategy
 from heteps.workers.torch import discovery
@@ -82,7 +83,7 @@ class TorchStrategy(LoopStrategy):
         self._reference, self._has_trained = self._reference or data.batch_size, True
         for hooks in self._hooks:
             hooks.begin_epoch()
-        cut = "given" if self._can_cut and data.can_cut else "whole"
+        cut: Batching = "given" if self._can_cut and data.can_cut else "whole"
         watch = None
         with closing(loop.epoch(data, self._reference, cut, dict(self._schedulers.followed))) as batches:
             try:

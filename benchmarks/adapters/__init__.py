@@ -1,0 +1,1 @@
+"""The adapters benchmark: one worker through heteps, against the same script in its plain framework."""
