@@ -1,10 +1,10 @@
 """An asynchronous parameter server for unequal machines.
 
-The public names are those of `__all__`. Every submodule is internal and may change.
+The public names are those of `__all__`, and the modules `torch` and `jax`. Every other submodule is internal
+and may change.
 """
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from heteps.config import restart as _restart  # noqa: F401 (it notes how the process has started)
@@ -23,14 +23,11 @@ def __getattr__(name: str) -> object:
     """Import on first use, so that a server never loads TensorFlow."""
     if name == "Client":
         return import_module("heteps.client").Client
-    if name == "testing":
-        return import_module("heteps.testing")
+    if name in ("testing", "torch", "jax"):  # the last two are not in `__all__`, since each needs its framework
+        return import_module(f"heteps.{name}")
     if name in ("Strategy", "Embedding"):
-        if find_spec("tensorflow") is None:
-            raise ImportError(
-                f"heteps.{name} needs TensorFlow. Install the extra heteps[tensorflow] "
-                "(in a checkout: pip install '.[tensorflow]'), or use heteps.Client, which needs only NumPy."
-            )
-        module = "heteps.strategy" if name == "Strategy" else "heteps.workers.tensorflow.embedding.layer"
-        return getattr(import_module(module), name)
+        installed = import_module("heteps.workers.keras_backends.installed")
+        if lacking := installed.lacking():
+            raise ImportError(f"heteps.{name} needs {lacking} heteps.Client needs only NumPy.")
+        return getattr(import_module("heteps.strategy" if name == "Strategy" else installed.embedding_module()), name)
     raise AttributeError(f"module 'heteps' has no attribute {name!r}")

@@ -1,12 +1,20 @@
 """`heteps.Strategy`: the Keras strategy, on this process's client."""
 
+from typing import TYPE_CHECKING
+
+import keras
+
 from heteps.client import process_client
 from heteps.workers.modes import checked_mode
-from heteps.workers.tensorflow.strategy import TensorFlowStrategy
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from heteps.workers.tensorflow.strategy import TensorFlowStrategy as _OnBackend
+else:
+    from heteps.workers.keras_backends.strategy import LocalStrategy as _OnBackend
 
 
-class Strategy(TensorFlowStrategy):
-    """A `tf.distribute.Strategy` that trains on the job at HETEPS_ADDRESS, on its engine's, or alone.
+class Strategy(_OnBackend):
+    """A strategy that trains Keras models on the job at HETEPS_ADDRESS, on its engine's, or alone.
 
     Build and compile a Keras model under `scope()`, and call its `fit` as usual. In mode "async" workers push
     each gradient to the servers' optimizer, and none waits for another within an epoch. In mode "local" each steps
@@ -16,6 +24,8 @@ class Strategy(TensorFlowStrategy):
 
     `correction` is what the servers do about staleness: "full", or for comparison "divide" (the step, by the
     staleness) or "none".
+
+    Where Keras runs on TensorFlow it is a `tf.distribute.Strategy`. On PyTorch and JAX it has local mode only.
     """
 
     def __init__(self, mode: str = "auto", *, max_staleness: float | None = None, correction: str = "full") -> None:

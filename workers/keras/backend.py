@@ -1,6 +1,7 @@
 """The interface between `fit` and the framework that Keras runs on, such as TensorFlow."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from heteps.workers.evaluator import Evaluator
 from heteps.workers.exchange import PushedRows
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.binding import VariableBinding
+from heteps.workers.keras.own_optimizers import CountedOptimizers
 from heteps.workers.keras.sources import Arrays, Source
 from heteps.workers.keras.variables import SharedVariable
 from heteps.workers.rows import FirstRows
@@ -43,23 +45,6 @@ class TrainStep(Protocol):
         """The seconds of the shortest of so many trial steps, which leave no trace in the model."""
 
 
-class Optimizers(Protocol):
-    """The optimizers that a step applies in local mode. Their `iterations` are the job's, and their moments its own."""
-
-    used: list[Any]
-
-    def variables(self) -> Iterator[Any]: ...
-
-    def start(self, iterations: Mapping[Any, int]) -> None:
-        """Take the job's count of each, as the model is declared."""
-
-    def follow(self, job_steps: int, own_steps: int, scaled: Collection[Any] = ()) -> None:
-        """Set their `iterations` for so many steps since then. Those whose loss is `scaled` may skip updates."""
-
-    def scale_rates(self, size: float) -> None:
-        """Suit their learning rates to a batch of so many reference batches."""
-
-
 class LocalStep(Protocol):
     """A model's `train_step` as it is, which updates the variables itself."""
 
@@ -67,10 +52,13 @@ class LocalStep(Protocol):
     trained: set[int]  # of those that an optimizer updates
 
     @property
-    def optimizers(self) -> Optimizers: ...
+    def optimizers(self) -> CountedOptimizers: ...
 
     def __call__(self, arrays: Arrays, *, usual: bool) -> tuple[NDArray[np.float64], dict[str, Any]]:
         """Run on one batch. Returns the metrics and the logs, as in `StepResult`."""
+
+    def in_epoch(self) -> AbstractContextManager[None]:
+        """The context of an epoch's steps."""
 
 
 class EmbeddingTables(Protocol):
@@ -99,6 +87,12 @@ class EmbeddingTables(Protocol):
 
 class Backend(Protocol):
     """A framework that Keras runs on."""
+
+    kinds_of_data: str  # that `fit` takes on it, in words
+
+    @property
+    def only_local(self) -> str | None:
+        """If it has no other mode than local, the words that say so after "since"."""
 
     def view(self, value: Any) -> NDArray[Any] | None:
         """A dense tensor or a variable as an array, with no copy if it is in main memory. None for anything else."""

@@ -56,6 +56,25 @@ def tables_in_local_mode() -> Unsupported:
     )
 
 
+def foreign_variable(variable: Any) -> Unsupported:
+    return Unsupported(f"training {variable.name}, which is no weight of the model", "Create it with `add_weight`.")
+
+
+def warn_outside_scope(model: Any) -> None:
+    """For the wrapper of `model.fit` on several workers, where the model belongs to no strategy."""
+    warnings.warn(
+        f"heteps: the model '{model.name}' was made outside the strategy's scope, so each worker "
+        "trains a copy of its own. Build or load it under `with strategy.scope():`.",
+        stacklevel=3,
+    )
+
+
+def outside_scope(model: Any) -> HetepsError:
+    return HetepsError(
+        f"The model '{model.name}' was made outside the strategy's scope. Build it under `with strategy.scope():`."
+    )
+
+
 def check_built(model: Any) -> None:
     for layer in private.layers(model):
         for setting in ("synchronized", "stateful"):

@@ -44,7 +44,7 @@ def source_of(backend: Backend, arguments: FitArguments) -> Source:
             bool(arguments.shuffle),
         )
     else:
-        raise Unsupported(f"a {type(x).__name__} as training data", "Give `fit` arrays, a PyDataset or a Dataset.")
+        raise Unsupported(f"a {type(x).__name__} as training data", f"Give `fit` {backend.kinds_of_data}.")
     if batch_size not in (None, source.reference):
         raise HetepsError(f"batch_size={batch_size}, but the dataset's batches have {source.reference}. Leave it out.")
     return source

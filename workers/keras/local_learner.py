@@ -40,7 +40,10 @@ class LocalLearner(KerasLearner):
     ) -> None:
         super().__init__(backend, connection, model, pipeline, signature, shared, list(step.optimizers.used))
         compatibility.check_local_optimizers(self._optimizers, connection.worker)
-        self._step = backend.compile_local(model, pipeline.source) if self._is_outdated else step
+        if self._is_outdated:
+            model.train_function = None
+            step = backend.compile_local(model, pipeline.source)
+        self._step = step
         self._step.optimizers.start(dict(zip(self._optimizers, self.state.iterations, strict=True)))
         self._own_steps, self._batch_size = 0, signature.reference
         self._scaled = variables.loss_scaled(model)
@@ -71,7 +74,8 @@ class LocalLearner(KerasLearner):
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        yield
+        with self._step.in_epoch():
+            yield
         if self._exchange.superseded:  # no pull has loaded them
             self._replica.load()
 
@@ -79,7 +83,7 @@ class LocalLearner(KerasLearner):
         self._step.optimizers.follow(self.trainer.iterations, self._own_steps, self._scaled)
         outer = variables.inner_optimizer(self._model.optimizer)
         if isinstance(outer, keras.optimizers.MultiOptimizer):  # which only hands the gradients on
-            private.raw_iterations(outer).assign(private.raw_iterations(self._optimizers[0]))
+            private.raw_iterations(outer).assign(int(private.raw_iterations(self._optimizers[0])))
         self._binding.capture(self.state.buffers.gradients.keys())  # a constraint's work is no change of the script's
 
     def _for_hook(self, hook: str) -> AbstractContextManager[None]:

@@ -3,13 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 from numpy.typing import NDArray
 
 
+def flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of nested logs on one level."""
+    flat = {}
+    for name, value in logs.items():
+        flat.update(flattened(value) if isinstance(value, dict) else {name: value})
+    return flat
+
+
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors as floats, or as lists where a metric has several values."""
-    return {name: np.asarray(value, float).tolist() for name, value in logs.items()}
+    return {name: np.asarray(_on_host(value), float).tolist() for name, value in logs.items()}
+
+
+def _on_host(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
 
 
 def for_callbacks(logs: Mapping[str, Any]) -> dict[str, Any]:

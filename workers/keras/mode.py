@@ -54,6 +54,8 @@ def compile_for(
     backend: Backend, model: Any, source: Source, mode: Mode, has_tables: Callable[[], bool]
 ) -> tuple[ForServers | ForLocal, Requirement | None]:
     """The step for a mode. That of auto mode is for the servers, unless they cannot run it: then it says so."""
+    if backend.only_local:
+        return for_local(backend, model, source, mode), Requirement("local", backend.only_local)
     try:
         return (for_local if mode.name == "local" else for_servers)(backend, model, source, mode), None
     except Unsupported as refusal:

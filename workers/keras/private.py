@@ -1,7 +1,7 @@
 """Every use of a private name of Keras. A test names the one that has moved."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -42,6 +42,11 @@ def set_global_seed(seed: int) -> None:
         state.assign([seed, 0])
 
 
+def renew_global_seed() -> None:
+    """Make that variable anew from Python's stream, as the first draw of `keras.random` does."""
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, keras.random.SeedGenerator())
+
+
 def compiled_metrics(model: Any) -> list[Any]:
     """The metrics given to `compile`, once they are built."""
     return list(model._compile_metrics.metrics) if model._compile_metrics else []
@@ -55,6 +60,56 @@ def raw_iterations(optimizer: Any) -> Any:
 def rate_as_given(optimizer: Any) -> Any:
     """The variable, schedule or function behind `optimizer.learning_rate`, which gives only its present value."""
     return optimizer._learning_rate
+
+
+@contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give an object other attributes for a while, past Keras's tracking of them."""
+    before = {name: vars(owner)[name] for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+def at_rate(optimizer: Any, factor: Any) -> AbstractContextManager[None]:
+    """Hold an optimizer's rate for a while at `factor` times what it is now, whatever becomes of its `iterations`."""
+    rate = keras.ops.convert_to_tensor(keras.optimizers.Optimizer._get_current_learning_rate(optimizer))
+    rate = rate * keras.ops.cast(factor, rate.dtype)
+    given = (lambda: rate) if callable(optimizer._learning_rate) else rate  # Adafactor tells the two apart
+    return replaced(optimizer, _learning_rate=given)
+
+
+def route_updates(updater: Callable[[Any, Any, Callable[[], None]], None]) -> None:
+    """Give `updater` each optimizer that is about to update, with the variables and the function that does it."""
+    stock = keras.optimizers.Optimizer._backend_apply_gradients
+
+    def update(optimizer: Any, gradients: Any, variables: Any) -> None:
+        updater(optimizer, variables, lambda: stock(optimizer, gradients, variables))
+
+    keras.optimizers.Optimizer._backend_apply_gradients = update
+
+
+def build(model: Any, batch: Any) -> bool:
+    """Build what is not built yet of a model, its metrics, its loss and its optimizer, as Keras's `fit` does.
+
+    Returns whether that needed the batch, as all but the optimizer do.
+    """
+    needs_batch = any(model._get_unbuilt_components()[:3])
+    model._symbolic_build(data_batch=batch)
+    return needs_batch
+
+
+def held_values(variables: Sequence[Any]) -> list[Any]:
+    """The `value` of each variable, in a fraction of the time that it takes for its checks."""
+    return [variable._value for variable in variables]
+
+
+def hold_values(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    """`assign` to each variable likewise, where Keras runs on JAX."""
+    for variable, value in zip(variables, values, strict=True):
+        variable._value = value
 
 
 def trained_by(optimizer: Any) -> list[Any]:

@@ -20,10 +20,10 @@ def describe(optimizers: Sequence[Any]) -> str:
     for optimizer in optimizers:
         rate = private.rate_as_given(optimizer)
         if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-            values = []
+            values, dtype = [], private.raw_iterations(optimizer).dtype
             with suppress(Exception):  # the user's schedule may be defined only for the steps that it trains
                 for step in _SAMPLED_STEPS:
-                    values.append(f"{float(rate(keras.ops.convert_to_tensor(step, 'int64'))):.5g}")
+                    values.append(f"{float(rate(keras.ops.convert_to_tensor(step, dtype))):.5g}")
             described.append(f"{type(rate).__name__}({', '.join(values)})")
         else:
             described.append(f"{float(keras.ops.convert_to_tensor(optimizer.learning_rate)):.5g}")

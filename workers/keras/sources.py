@@ -44,6 +44,7 @@ class Source:
     inexact = 0  # and how many of its examples stood in for others, or were missing
     sample: Arrays  # a batch to trace the step on
     draws_from: Collection[str] = ()  # the libraries whose global streams decide its order at any moment
+    indexed: Any = None  # if its batches can be loaded in any order: all of them, as a PyDataset offers them
     alone = False  # whether those are to go on as they would on one machine
     _nested: Any
     _view: View
@@ -170,7 +171,7 @@ class IndexedSource(BatchedSource):
 
     def __init__(self, view: View, arguments: FitArguments) -> None:
         super().__init__(view, arguments)
-        dataset = self._data
+        self.indexed = dataset = self._data
         if dataset.use_multiprocessing:
             raise Unsupported("use_multiprocessing=True in a PyDataset", "Use threads, or more heteps workers.")
         self._count = dataset.num_batches

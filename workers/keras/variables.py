@@ -49,7 +49,7 @@ def rule_of(optimizer: Any) -> Optimizer:
     kind = type(optimizer)
     rule = OPTIMIZERS.get(kind.__name__.lower())
     replaced = "update_step" in vars(optimizer)
-    if rule is None or replaced or kind is not getattr(keras.optimizers, kind.__name__, None):
+    if rule is None or replaced or not kind.__module__.startswith("keras."):  # on PyTorch, Keras has subclasses too
         stock = ", ".join(rule.__name__ for rule in OPTIMIZERS.values())
         raise Unsupported(f"the optimizer {kind.__name__}", f'Use mode="local", or one of Keras\'s own: {stock}.')
     if optimizer.use_ema and optimizer.gradient_accumulation_steps:

@@ -115,6 +115,7 @@ def _padded(values: Floats, first: int, shape: tuple[int, ...]) -> Any:
 class TensorFlowBackend:
     """The `Backend` of one strategy."""
 
+    only_local, kinds_of_data = None, "arrays, a PyDataset or a Dataset"
     bind, tables, attach_tables = TensorFlowBinding, DeclaredTables, staticmethod(attach_tables)
     compile_local, uses_tables = CompiledLocalStep, staticmethod(uses_tables)
 

@@ -1,16 +1,18 @@
 """A model's own `train_step` for local mode, untouched and compiled as plain Keras would."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from heteps.errors import Unsupported
+from heteps.workers.keras.compatibility import foreign_variable
+from heteps.workers.keras.logs import flattened
 from heteps.workers.keras.sources import Arrays, Source
 from heteps.workers.tensorflow import private
 from heteps.workers.tensorflow.own_optimizers import OwnOptimizers
-from heteps.workers.tensorflow.traces import TracedStep, flatten_logs, packed
+from heteps.workers.tensorflow.traces import TracedStep, packed
 
 
 class CompiledLocalStep(TracedStep):
@@ -24,14 +26,15 @@ class CompiledLocalStep(TracedStep):
         optimizers.recall(self._assigned)
         positions = {id(weight.value): index for index, weight in enumerate(model.weights)}
         if foreign := [variable for key, variable in optimizers.trained.items() if key not in positions]:
-            raise Unsupported(
-                f"training {foreign[0].name}, which is no weight of the model", "Create it with `add_weight`."
-            )
+            raise foreign_variable(foreign[0])
         self.trained = {positions[key] for key in optimizers.trained}
 
     def __call__(self, arrays: Arrays, *, usual: bool) -> tuple[NDArray[np.float64], dict[str, Any]]:
         metrics, *logs = self._call(arrays, usual=usual)
         return private.view(metrics)[1:].astype(np.float64), dict(zip(self._log_names, logs, strict=True))
+
+    def in_epoch(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _dry_run(self, batch: list[Any]) -> None:
         were_eager, self.optimizers.dry = tf.config.functions_run_eagerly(), True
@@ -44,6 +47,6 @@ class CompiledLocalStep(TracedStep):
 
     def _run(self, *batch: Any) -> list[Any]:
         with private.outside_strategy(), private.updating_with(self.optimizers.update):
-            logs = flatten_logs(self._model.train_step(self._source.nest(batch)) or {})
+            logs = flattened(self._model.train_step(self._source.nest(batch)) or {})
         self._log_names = list(logs)
         return [packed([0.0, *self._model.metrics_variables]), *map(tf.convert_to_tensor, logs.values())]

@@ -20,6 +20,7 @@ from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops
 
 from heteps.errors import Unsupported
+from heteps.workers.keras.private import at_rate, replaced
 
 # It is given an optimizer, the variables that it is about to update, and the function that makes the update.
 Updater = Callable[[Any, Sequence[Any], Callable[[], None]], None]
@@ -229,7 +230,7 @@ def wants_xla(model: Any) -> bool:
     """Whether plain Keras would compile the model's step with XLA. Under any strategy it never does so by itself."""
     if not vars(model).get(_AUTO_XLA) or model.run_eagerly:
         return bool(model.jit_compile)
-    with _replaced(model, _distribute_strategy=None), outside_strategy():
+    with replaced(model, _distribute_strategy=None), outside_strategy():
         return bool(model._resolve_auto_jit_compile())
 
 
@@ -269,24 +270,10 @@ def outside_strategy() -> Iterator[None]:
 @contextmanager
 def updating_alone(optimizer: Any, iterations: Any, factor: Any) -> Iterator[None]:
     """Have an optimizer update as it would with no strategy, at this count of steps and `factor` times its rate."""
-    rate = tf.convert_to_tensor(keras.optimizers.Optimizer._get_current_learning_rate(optimizer))
-    rate *= tf.cast(factor, rate.dtype)
-    given = (lambda: rate) if callable(optimizer._learning_rate) else rate  # Adafactor tells the two apart
-    with outside_strategy():
+    with at_rate(optimizer, factor), outside_strategy():
         alone = tf.distribute.get_strategy()
-        with _replaced(optimizer, _iterations=iterations, _learning_rate=given, _distribution_strategy=alone):
+        with replaced(optimizer, _iterations=iterations, _distribution_strategy=alone):
             yield
-
-
-@contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Give an object other attributes for a while, past Keras's tracking of them."""
-    before = {name: vars(owner)[name] for name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)
 
 
 def strategy_of(model: Any) -> Any:

@@ -10,11 +10,12 @@ import tensorflow as tf
 from heteps.errors import Unsupported
 from heteps.optimizers.kernels import Floats
 from heteps.workers.keras.backend import StepResult
+from heteps.workers.keras.logs import flattened
 from heteps.workers.keras.private import raw_iterations, trained_by
 from heteps.workers.keras.sources import Arrays, Source
 from heteps.workers.keras.variables import inner_optimizer
 from heteps.workers.tensorflow import private
-from heteps.workers.tensorflow.traces import TracedStep, flatten_logs, packed
+from heteps.workers.tensorflow.traces import TracedStep, packed
 
 _NOT_SHARED = tf.VariableAggregation.ONLY_FIRST_REPLICA  # a custom loop leaves such a variable to each worker
 
@@ -81,7 +82,7 @@ class CompiledStep(TracedStep):
 
         self._iterations.assign(iteration)
         with self._strategy.extended.taking_updates(take):
-            logs = flatten_logs(self._strategy.run(model.train_step, args=(self._source.nest(batch),)) or {})
+            logs = flattened(self._strategy.run(model.train_step, args=(self._source.nest(batch),)) or {})
         if len(updates) > 1 or (graph and not updates) or any(used is not self.optimizer for used, _ in updates):
             raise Unsupported(
                 f"a train_step that applies {len(updates)} optimizer update(s)",

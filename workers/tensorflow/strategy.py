@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from heteps.errors import HetepsError, Unsupported
 from heteps.protocol.messages.training import Mode
 from heteps.workers.client import NumpyClient, Ranked
 from heteps.workers.evaluator import Evaluator
+from heteps.workers.keras import compatibility
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.fit import fit, follow
 from heteps.workers.tensorflow import private
@@ -29,8 +29,6 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
     """The tf.distribute strategy of one worker, with its `fit`, its custom loop and its distributed datasets."""
 
     def __init__(self, connect: Callable[[], NumpyClient], mode: Mode) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise Unsupported(f"the Keras backend '{keras.backend.backend()}'", "Set KERAS_BACKEND=tensorflow.")
         keep_to_own_gpus()
         self._connection, self._mode = connect()._connection, mode
         self._backend = TensorFlowBackend(self)
@@ -52,10 +50,7 @@ class TensorFlowStrategy(Ranked, tf.distribute.Strategy):  # type: ignore[misc]
         if isinstance(self._connection, Evaluator):
             follow(self._backend, self._connection, model, given)
         if private.strategy_of(model) is not self:
-            raise HetepsError(
-                f"The model '{model.name}' was made outside the strategy's scope. "
-                "Build it under `with strategy.scope():`."
-            )
+            raise compatibility.outside_scope(model)
         if isinstance(given.x, Files) and (mode := self._mode.name) in ("bounded", "sync"):
             raise Unsupported(f'distribute_files in mode="{mode}"', "Give `fit` one Dataset of all the files.")
         if isinstance(given.validation_data, Files):
@@ -129,11 +124,7 @@ def _route_keras(workers: int) -> None:
             if name == "fit" and not isinstance(strategy, TensorFlowStrategy):
                 strategy = private.strategy_of_optimizer(getattr(model, "optimizer", None))
                 if not isinstance(strategy, TensorFlowStrategy) and workers > 1:
-                    warnings.warn(
-                        f"heteps: the model '{model.name}' was made outside the strategy's scope, so each worker "
-                        "trains a copy of its own. Build or load it under `with strategy.scope():`.",
-                        stacklevel=2,
-                    )
+                    compatibility.warn_outside_scope(model)
             if name == "export" and conversion.tables_in(model):
                 raise Unsupported("`export` of a model with a heteps.Embedding", "Export `strategy.to_keras(model)`.")
             if name == "export" or not isinstance(strategy, TensorFlowStrategy):

@@ -121,13 +121,6 @@ def packed(numbers: list[Any]) -> Any:
     return tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tensors], 0)
 
 
-def flatten_logs(logs: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for name, value in logs.items():
-        flat.update(flatten_logs(value) if isinstance(value, dict) else {name: value})
-    return flat
-
-
 def _relaxed(array: NDArray[Any], sample: NDArray[Any]) -> tuple[int | None, ...]:
     """The array's shape, left open in the batch dimension and wherever it differs from the sample's."""
     sizes = zip(array.shape[1:], sample.shape[1:], strict=True)

@@ -21,8 +21,10 @@ OWNERS = {
     "compiled": (mlp, "_compile_metrics"),
     "Model": (
         keras.Sequential,
-        "_distribute_strategy _flatten_layers _non_trainable_variables _resolve_auto_jit_compile",
+        "_distribute_strategy _flatten_layers _non_trainable_variables _resolve_auto_jit_compile "
+        "_symbolic_build _get_unbuilt_components",
     ),
+    "Variable": (lambda: keras.Variable(1.0), "_value"),
     "SGD": (lambda: built(keras.optimizers.SGD(momentum=0.5)), "_trainable_variables _var_key"),
     "Adam": (
         lambda: built(keras.optimizers.Adam(amsgrad=True)),

@@ -68,7 +68,7 @@ def _of_training(backend: Backend, arguments: FitArguments, source: Source, unti
         return of_arrays(_fields(backend, source.nest(source.arrays)))
     if isinstance(source, SequentialSource):
         return None if source.files else _of_sequence(backend, source, arguments.steps_per_epoch, until or 0.0)
-    return _of_indexed(backend, arguments.x, until) if until else None
+    return _of_indexed(backend, source.indexed, until) if until else None
 
 
 def _of_validation(backend: Backend, arguments: FitArguments, until: float | None) -> DataSample | None:
