@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
@@ -18,6 +18,7 @@ from heteps.errors import HetepsError
 from heteps.servers.checkpoints import disk, series
 from heteps.servers.checkpoints.checkpoint import Checkpoint
 from heteps.servers.checkpoints.weights import write_weights
+from heteps.workers.keras_backends import installed
 
 
 def export(
@@ -83,17 +84,11 @@ def _new_file(output: Path, folder: Path) -> Iterator[Path]:
 
 
 def _write_model(saved: Checkpoint, path: Path, output: Path) -> None:
-    import keras
+    from heteps.workers.keras.model_file import load
 
-    from heteps.workers.tensorflow.embedding import conversion
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")  # it was saved before fit
-            model = keras.saving.load_model(path.absolute())
-    except Exception as error:  # Keras raises many kinds, by what is wrong with the file
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise HetepsError(f"Keras cannot load {path}: {reason}") from None
+    on_tensorflow = installed.configured() == "tensorflow"
+    import_module(installed.embedding_module())  # Keras must know heteps.Embedding to load it, or to refuse it
+    model = load(path)
     pairs = list(zip_longest(model.weights, saved.entries))
     for position, (weight, entry) in enumerate(pairs):
         if weight is None or entry is None or (tuple(weight.shape), weight.dtype) != (entry.shape, entry.dtype):
@@ -107,9 +102,16 @@ def _write_model(saved: Checkpoint, path: Path, output: Path) -> None:
         data = np.empty(entry.nbytes, np.uint8)
         saved.read_variable(entry.position, 0, data)
         weight.assign(data.view(entry.dtype).reshape(entry.shape))  # Keras has taught NumPy bfloat16 and its kin
+    (_with_tables(saved, model, path) if on_tensorflow else model).save(output)
+
+
+def _with_tables(saved: Checkpoint, model: Any, path: Path) -> Any:
+    """The model in stock layers, with the checkpoint's rows."""
+    from heteps.workers.tensorflow.embedding import conversion
+
     layers = {id(layer.weights[0]): layer for layer in conversion.tables_in(model) if layer.built}
     for each in (each for each in saved.tables if each.table.anchor is not None):
         if not (layer := layers.get(id(model.weights[each.table.anchor]))):
             raise HetepsError(f"{saved.path} is of another model: it has a table '{each.table.name}', unlike {path}.")
         layer.restore(*each.whole(), each.table.initial.seed)
-    conversion.to_keras(model).save(output)
+    return conversion.to_keras(model)

@@ -5,7 +5,6 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +16,7 @@ from heteps.config.deadlines import DEFAULT_SILENCE, Deadlines
 from heteps.config.job import CHECKPOINT_SECONDS, JobConfig
 from heteps.errors import HetepsError
 from heteps.schedulers.task import SchedulerTask
+from heteps.workers.keras_backends import installed
 
 _LINGER_SECONDS = 15.0
 
@@ -114,8 +114,9 @@ def check_model(model: Path, doing: str) -> None:
     """Refuse a Keras model that is missing, or that cannot be opened here."""
     if not os.path.exists(model):
         raise HetepsError(f"There is no model {model}. Save one with model.save('model.keras').")
-    if find_spec("tensorflow") is None:
-        raise HetepsError(f"{doing} a Keras model needs TensorFlow. Install the extra heteps[tensorflow].")
+    installed.use_any()
+    if lacking := installed.lacking():
+        raise HetepsError(f"{doing} a Keras model needs {lacking}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 

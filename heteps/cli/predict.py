@@ -1,7 +1,6 @@
 """The commands that say what a cluster would do, and start nothing: `heteps plan` and `heteps simulate`."""
 
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from typer import Argument, Option
 
 from heteps import optimizers
 from heteps.cli import options
+from heteps.cli.models import assume, chosen_mode, saved_variables
 from heteps.config import machine
 from heteps.config.arguments import number
 from heteps.config.cluster import Cluster
@@ -19,42 +19,53 @@ from heteps.errors import HetepsError, Unsupported, listed
 from heteps.monitoring.text import plan_lines
 from heteps.optimizers.batches import batch_sizes
 from heteps.prediction import forecast
-from heteps.prediction.fleet import Workload
+from heteps.prediction.fleet import Workload, place_for
 from heteps.prediction.text import forecast_lines, what_if_lines
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.status import PlanPreview, WorkerBatch, to_json
-from heteps.tables.spec import Table
 from heteps.testing import hardware
+from heteps.workers.local.variables import for_mode
 from heteps.workers.modes import checked_mode
 
 _PARAMETERS = "1M"
 _JITTER = 0.1
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
 
+_MODEL = "A saved Keras model, or a .safetensors file."
+_DEFAULT_MODE = "(default async; local for a safetensors file, or if Keras runs on PyTorch or JAX)"
+
 Each = list[str] | None
 
 
 def plan(
-    model: Annotated[Path, Argument(metavar="MODEL.keras", help="A saved Keras model, best a compiled one.")],
+    model: Annotated[Path, Argument(metavar="MODEL.keras", help=f"{_MODEL} A Keras model is best compiled.")],
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="The batch_size given to fit.")] = 32,
+    mode: Annotated[str | None, Option("--mode", metavar="MODE", help=f"async or local {_DEFAULT_MODE}.")] = None,
+    optimizer: Annotated[str | None, Option(metavar="NAME", help="With a safetensors file (default adam).")] = None,
     json: options.Json = False,
 ) -> None:
     """Show where a model's bytes would go, and why, without starting anything."""
     chosen = options.chosen_cluster(cluster, servers, workers)
-    variables, tables = _saved_variables(model)
+    consistency = checked_mode(chosen_mode(model, mode), None, "full", ("async", "local"))
+    variables, tables = saved_variables(model, consistency.name, optimizer)
     own = machine.memory()
     capacities = [
         Capacity(name, g.memory or own, g.bandwidth, g.share, device=FIRST_GPU if g.gpu else "cpu")
         for name, g in chosen.server_members.items()
     ]
-    sizes = batch_sizes(chosen.worker_members, batch_size)
+    members, layout = chosen.worker_members, Layout(for_mode(variables, consistency))
+    if consistency.name == "local":  # a worker's speed then shows in its number of steps
+        sizes = {name: batch_sizes({name: group}, batch_size)[name] for name, group in members.items()}
+        placed = [placement.summary() for placement in place_for(layout, capacities, len(members), consistency)]
+    else:
+        sizes, placed = batch_sizes(members, batch_size), preview(layout, tables, capacities, len(members))
     result = PlanPreview(
         name=chosen.name,
         reference_batch=batch_size,
-        servers=preview(Layout(variables), tables, capacities, len(sizes)),
+        servers=placed,
         workers=[WorkerBatch(name=name, batch_size=size) for name, size in sizes.items()],
     )
     print(to_json(result) if json else "\n".join(plan_lines(result)))
@@ -65,14 +76,18 @@ def _each(metavar: str, text: str) -> Any:
 
 
 def simulate(
-    model: Annotated[Path | None, Argument(metavar="[MODEL.keras]", help="A saved Keras model.")] = None,
+    model: Annotated[Path | None, Argument(metavar="[MODEL.keras]", help=_MODEL)] = None,
     cluster: options.ClusterFile = None,
     servers: options.Servers = None,
     workers: options.Workers = None,
     parameters: Annotated[str | None, Option(metavar="N", help="In place of a model: its size, such as 25M.")] = None,
-    optimizer: Annotated[str | None, Option(metavar="NAME", help="With --parameters (default adam).")] = None,
+    optimizer: Annotated[
+        str | None, Option(metavar="NAME", help="With --parameters or a safetensors file (default adam).")
+    ] = None,
     batch_size: Annotated[int, Option(min=1, max=2**20, metavar="N", help="The batch_size given to fit.")] = 32,
-    mode: Annotated[str, Option("--mode", metavar="MODE", help="async, local, auto, bounded or sync.")] = "async",
+    mode: Annotated[
+        str | None, Option("--mode", metavar="MODE", help=f"async, local, auto, bounded or sync {_DEFAULT_MODE}.")
+    ] = None,
     max_staleness: Annotated[float | None, Option(metavar="N", help="For bounded mode (default 4).")] = None,
     step_seconds: Annotated[
         float | None, Option(metavar="S", help="How long a worker with no --speed computes its batch (default 0.01).")
@@ -98,7 +113,9 @@ def simulate(
     An option with [NAME=] may be repeated. NAME is a group or a member, and a bare value is for all the others.
     """
     chosen = options.chosen_cluster(cluster, servers, workers)
-    consistency = checked_mode(mode, max_staleness, "full")
+    if model and parameters is not None:
+        raise HetepsError(f"{model} already has a size. Leave out --parameters.")
+    consistency = checked_mode(chosen_mode(model, mode), max_staleness, "full")
     seconds = hardware.STEP_SECONDS if step_seconds is None else number("--step-seconds", step_seconds, positive=True)
     numbers = {"speed": speed, "overhead": overhead, "jitter": jitter, "delay": delay}
     numbers |= {"apply_seconds": apply_seconds, "apply_rate": apply_rate}
@@ -109,9 +126,9 @@ def simulate(
     untimed = [name for name in chosen.worker_members if not given[name].speed]
     if step_seconds is not None and not untimed:
         raise HetepsError("--step-seconds is for workers with no --speed, and all have one. Leave it out.")
-    variables = _variables(model, parameters, optimizer)
+    variables = _variables(model, parameters, optimizer, consistency.name)
     if untimed and step_seconds is None:
-        _assume(f"that {listed(untimed, 3)} compute a batch in {seconds:g} s. Give --step-seconds or --speed")
+        assume(f"that {listed(untimed, 3)} compute a batch in {seconds:g} s. Give --step-seconds or --speed")
     speeds = hardware.usual_speeds(chosen, batch_size, seconds)
     _show(chosen, Workload(variables, batch_size, consistency, speeds, machines, steps, seed), what_if, json)
 
@@ -140,16 +157,14 @@ def _by_name(key: str, given: Sequence[str] | None, parse: Callable[[str], objec
     return values
 
 
-def _variables(model: Path | None, parameters: str | None, optimizer: str | None) -> list[Variable]:
+def _variables(model: Path | None, parameters: str | None, optimizer: str | None, mode: str) -> list[Variable]:
     if model:
-        if parameters is not None or optimizer is not None:
-            raise HetepsError(f"{model} already has a size and an optimizer. Leave out --parameters and --optimizer.")
-        variables, tables = _saved_variables(model)
+        variables, tables = saved_variables(model, mode, optimizer)
         if tables:
             raise Unsupported(f"simulating the table '{tables[0].name}'", "Give --parameters for the dense part.")
         return variables
     if parameters is None:
-        _assume(f"{_PARAMETERS} parameters. Give a saved model, or --parameters")
+        assume(f"{_PARAMETERS} parameters. Give a saved model, or --parameters")
         parameters = _PARAMETERS
     match = re.fullmatch(r"(\d[\d_]{0,17}(?:\.\d+)?(?:e\d\d?)?)([kmb]?)", parameters.lower())
     count = round(float(match[1].replace("_", "")) * _MULTIPLES[match[2]]) if match else 0
@@ -160,17 +175,3 @@ def _variables(model: Path | None, parameters: str | None, optimizer: str | None
             "model", (count,), "float32", 4, optimizers.named("adam" if optimizer is None else optimizer, {}).spec()
         )
     ]
-
-
-def _assume(what: str) -> None:
-    print(f"heteps: assuming {what}.", file=sys.stderr)
-
-
-def _saved_variables(model: Path) -> tuple[list[Variable], list[Table]]:
-    options.check_model(model, "Reading")
-    from heteps.workers.tensorflow.model_file import variables_in
-
-    variables, tables, compiled = variables_in(model)
-    if not compiled:
-        print(f"heteps: {model} is not compiled, so it is counted with the state of Adam.", file=sys.stderr)
-    return variables, tables

@@ -104,11 +104,12 @@ def _placed(cluster: Cluster, workload: Workload, probed: Probed) -> list[int]:
     capacities = [Capacity(name, g.memory or unknown, cards[name], g.share) for name, g in servers.items()]
     return [
         sum(stop - start for (start, stop), s in zip(placed.extents, layout.sections, strict=True) if s.rule.pushed)
-        for placed in _place(layout, capacities, len(cluster.worker_members), probed.mode)
+        for placed in place_for(layout, capacities, len(cluster.worker_members), probed.mode)
     ]
 
 
-def _place(layout: Layout, capacities: Sequence[Capacity], workers: int, mode: Mode) -> list[Placement]:
+def place_for(layout: Layout, capacities: Sequence[Capacity], workers: int, mode: Mode) -> list[Placement]:
+    """The placement of a model that is declared in this mode."""
     if mode.name == "local":
         return place(layout, capacities, workers, Reserve(bases=True), fragments.SMALLEST_BYTES)
     return place(layout, capacities, workers + (mode.name == "sync"))
