@@ -123,6 +123,8 @@ def epoch_line(epoch: EpochStatus) -> str:
     rate = epoch.examples / max(epoch.seconds, 1e-3)
     size = "" if epoch.size is None else f"/{epoch.size:,}"
     done = f"{epoch.examples:,}{size} examples  {epoch.seconds:.1f} s  {rate:,.0f}/s"
+    if epoch.settled and not epoch.examples:  # a loop of the script's has only evaluated
+        done = f"no training  {epoch.seconds:.1f} s"
     return f"{epoch_name(epoch)}  {done}  {logs_text(epoch.logs)}".rstrip()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from heteps.errors import Unsupported
@@ -48,7 +49,8 @@ class Schedulers:
         def reduce(own: LRScheduler, protocol: SupportsIndex) -> Any:
             return object.__new__, (stock,), vars(own)
 
-        namespace = {"step": step, "__reduce_ex__": reduce, "unprepared_class": stock, "__module__": stock.__module__}
+        namespace = {"__reduce_ex__": reduce, "unprepared_class": stock, "__module__": stock.__module__}
+        namespace["step"] = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
         scheduler.__class__ = type(stock.__name__, (stock,), namespace)
         self.followed[schedule] = advance
 
