@@ -1,6 +1,7 @@
 """One job of a check on an engine, and whether it has trained exactly."""
 
 import json
+import shlex
 import shutil
 import tempfile
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tests.support import counting
+from tests.support import counting, counting_loops
 from tests.support.commands import Command, Commands, until
 from tests.support.counting import EPOCHS
 from tests.support.errors import HarnessError
@@ -92,3 +93,15 @@ class Trial:
     def _explained(self, problem: str) -> str:
         logs = sorted([*self.folder.glob("*.out"), *self.folder.glob("*.err")])
         return f"{self._title}: {problem}.\n" + "".join(f"--- {log.name}\n{log.read_text()[-3000:]}" for log in logs)
+
+
+def train_in_each_framework(home: Path, launcher: str) -> None:
+    """Run a PyTorch and a JAX script under a command that starts three tasks: a server and two workers."""
+    for framework in counting_loops.FRAMEWORKS:
+        trial = Trial(home, f"heteps.{framework}")
+        trial.start(
+            f"{launcher} heteps node --servers 1 --workers 2 {shlex.quote(counting_loops.SCRIPT)} {framework} ."
+        )
+        trial.wait()
+        counting_loops.assert_counted(trial.folder, 2)
+        trial.passed()

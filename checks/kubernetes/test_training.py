@@ -3,6 +3,7 @@
 import base64
 import signal
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import trustme
@@ -10,6 +11,7 @@ import trustme
 from checks.kubernetes.oracle import CLUSTER, MEMBERS, assert_spread, assert_trained, has_saved_first_epoch, script
 from checks.kubernetes.training import Training
 from tests.schedulers.rendering import KINDS, render
+from tests.support import counting_loops
 
 SCRIPT = script("/checkpoints")
 PATIENT = ("--silence", "15", "--report", "/checkpoints/run.json")  # eleven members may have to share two cores
@@ -105,3 +107,12 @@ def test_an_error_of_the_script_fails_the_job_and_restarts_nobody(training: Trai
     assert training.finish() == "failed", training.describe()
     assert not started_again(training)
     assert any("ValueError: a mistake in the script" in run.container.log.read_text() for run in training.runs)
+
+
+@pytest.mark.parametrize("framework", counting_loops.FRAMEWORKS)
+def test_other_frameworks_train(training: Training, framework: str, tmp_path: Path) -> None:
+    (cluster := tmp_path / "two.yaml").write_text("name: lab\nservers: {s: {}}\nworkers: {w: {replicas: 2}}\n")
+    script = ["counting_loops.py", framework, "/checkpoints"]
+    training.submit(KINDS[0], render(KINDS[0], *PATIENT, cluster=cluster, script=script).stdout)
+    assert training.finish() == "succeeded", training.describe()
+    counting_loops.assert_counted(training.folder, 2)

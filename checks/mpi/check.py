@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 from checks import machines
-from checks.trial import Trial
+from checks.trial import Trial, train_in_each_framework
 from tests.support.commands import output_of
 from tests.support.counting import EPOCHS
 
@@ -65,6 +65,7 @@ def main() -> None:
         trial.passed()
 
         resume(home)
+        train_in_each_framework(home, f"{MPIRUN} -np 3")
 
         with machines.hosts(home, ["a", "b", "c"]) as on:
             cases = "".join(f'{host}) exec {shlex.join(inside)} sh -c "$*";; ' for host, inside in on.items())

@@ -19,7 +19,7 @@ from heteps.config.address import Address
 from heteps.protocol.status import to_dict
 from heteps.transport.admin_client import AdminClient
 from tests.support import commands as running
-from tests.support import counting
+from tests.support import counting, counting_loops
 from tests.support.commands import ROOT, TRAIN, Command, Commands, until
 
 Json = dict[str, Any]
@@ -167,6 +167,15 @@ def test_keras_trains(commands: Commands, nodes: Nodes) -> None:
     assert all(epoch["examples"] == epoch["size"] for epoch in status["epochs"])
     assert float(job.expect(r"Test accuracy (\S+)%")[1]) > 90
     assert (commands.folder / "digits.keras").exists()
+
+
+@pytest.mark.parametrize("framework", counting_loops.FRAMEWORKS)
+def test_other_frameworks_train(commands: Commands, nodes: Nodes, framework: str) -> None:
+    nodes.add("a", cpus=2)
+    nodes.add("b", cpus=1)
+    job = run(commands, nodes, {"s": {}}, {"w": {"replicas": 2}}, counting_loops.SCRIPT, framework, ".")
+    assert job.wait() == 0, job
+    counting_loops.assert_counted(commands.folder, 2)
 
 
 @pytest.mark.parametrize(

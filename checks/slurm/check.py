@@ -7,7 +7,7 @@ import sys
 
 from checks import machines
 from checks.slurm import daemons
-from checks.trial import Trial
+from checks.trial import Trial, train_in_each_framework
 from tests.support.commands import output_of
 from tests.support.counting import EPOCHS
 
@@ -30,6 +30,8 @@ def main() -> None:
             trial.wait()
             trial.lab()
             trial.passed()
+
+        train_in_each_framework(home, "srun -N1 -n3")
 
         trial = Trial(home, "the rendered heterogeneous job, through a killed worker")
         trial.start(f"heteps render {FLAGS} --to slurm train.py {4 * EPOCHS} > job.sh && sbatch --wait job.sh")

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from tests.support.counting_loops import BATCH, EPOCHS, EXAMPLES, SCRIPT, STEPS, computed, results
 from tests.support.keras_jobs import heteps
-from tests.workers.loop.interrupted import BATCH, EPOCHS, EXAMPLES, STEPS, computed
 
 pytestmark = pytest.mark.long
 
-SCRIPT = Path(__file__).with_name("interrupted.py")
 RUN = ("run", "--checkpoint-dir=saved", "--checkpoint-every=0.2", "--report=report.json")
 
 
@@ -26,16 +25,16 @@ def test_a_resumed_job_skips_what_is_done(framework, workers, disasters, tmp_pat
     Path("two.yaml").write_text(
         f"servers: {{server: {{replicas: 2, share: 1}}}}\nworkers: {{w: {{replicas: {workers}}}}}"
     )
-    first = heteps(*RUN, "--cluster=two.yaml", SCRIPT, framework, *disasters, check=False)
+    first = heteps(*RUN, "--cluster=two.yaml", SCRIPT, framework, ".", *disasters, check=False)
     assert first.returncode == -signal.SIGKILL, first.stderr
     assert all(Path(disaster).exists() for disaster in disasters)
     assert ("The job goes back" in first.stderr) == ("server" in disasters)
     before = computed()
     assert [epoch for epoch, _ in before].count(0) == EXAMPLES // BATCH  # a restarted worker has computed none again
     assert len({process for _, process in before}) >= workers + ("worker" in disasters)
-    assert "resumes from checkpoint-" in heteps(*RUN, "--workers=2", SCRIPT, framework).stderr
+    assert "resumes from checkpoint-" in heteps(*RUN, "--workers=2", SCRIPT, framework, ".").stderr
 
-    one, other = (json.loads(path.read_text()) for path in Path().glob("result-*.json"))
+    one, other = results(tmp_path)
     assert one == other
     assert (one["steps"], one["mean"]) == ([STEPS, STEPS], EPOCHS - 1)
     report, extra = json.loads(Path("report.json").read_text()), np.array(one["counts"]) - EPOCHS
