@@ -75,6 +75,8 @@ class Source:
 
     def nest(self, tensors: Sequence[Any]) -> Any:
         """Leaves in the structure that `train_step` expects."""
+        if type(self._nested) is tuple and self._nested == (0,) * len(tensors):  # the usual batch, at every step
+            return tuple(tensors)
         rest = iter(tensors)
         leaves = [None if leaf is None else next(rest) for leaf in keras.tree.flatten(self._nested)]
         return keras.tree.pack_sequence_as(self._nested, leaves)

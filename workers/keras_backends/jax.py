@@ -60,8 +60,12 @@ class JaxStep:
             self.optimizers.note(optimizer)
         self._changed: set[int] = set()  # the ids of the variables for which the step has returned other arrays
         self._is_compiled = model.jit_compile and not model.run_eagerly
-        self._function: Any = jax.jit(self._run, donate_argnums=0) if self._is_compiled else self._run
-        (self._function.trace if self._is_compiled else self._function)(*self._arguments(source.sample))
+        self._function: Callable[..., Any] = self._run
+        if self._is_compiled:
+            self._function = compiled = jax.jit(self._run, donate_argnums=0)
+            compiled.trace(*self._arguments(source.sample))
+        else:  # being stateless, a step whose result is dropped changes nothing
+            self._run(*self._arguments(source.sample))
         weights = list(enumerate(model.weights))
         self.trained = {index for index, weight in weights if weight.trainable}
         self.written = self.trained | {index for index, weight in weights if id(weight) in self._changed}

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 
 from heteps.workers.keras import private
 from heteps.workers.keras.own_optimizers import CountedOptimizers
+from heteps.workers.keras_backends.backend import view
 
 
 @dataclass
@@ -80,4 +82,4 @@ class ShiftedOptimizers(CountedOptimizers):
 
 
 def _iterations(optimizer: Any) -> int:
-    return int(private.raw_iterations(optimizer).value)
+    return int(np.asarray(view(*private.held_values([private.raw_iterations(optimizer)]))))

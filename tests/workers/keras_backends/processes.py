@@ -16,4 +16,6 @@ def without_tensorflow(folder, backend="", hidden=""):
         "HIDDEN_PACKAGES": f"tensorflow {hidden}",
         "KERAS_BACKEND": backend,
         "KERAS_HOME": str(folder),
+        "OMP_NUM_THREADS": "1",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # compiling would take most of the time
     }
