@@ -56,8 +56,8 @@ for _ in range(arguments.epochs):
 
 @torch.no_grad()
 def perplexity() -> float:
-    total = sum(len(part) * float(model(input_ids=part, labels=part).loss) for part in held_out.to(device).split(8))
-    return math.exp(total / len(held_out))
+    losses = [len(part) * float(model(input_ids=part, labels=part).loss) for part in held_out.to(device).split(8)]
+    return math.exp(math.fsum(losses) / len(held_out))
 
 
 if strategy.is_chief:

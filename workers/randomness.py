@@ -214,7 +214,8 @@ def states(names: Collection[str] = LIBRARIES) -> States:
 
 def restore(saved: States) -> None:
     for name, state in saved.items():
-        LIBRARIES[name].restore(sys.modules[name], state)
+        if module := sys.modules.get(name):  # none is left when a generator is closed as Python exits
+            LIBRARIES[name].restore(module, state)
 
 
 def checksums(names: Collection[str] = LIBRARIES) -> dict[str, int]:

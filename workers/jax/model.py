@@ -41,6 +41,11 @@ class TreeModel(Model):
         self.weights, self.state, self._flattened = weights, state, (None, [])
 
     def tensors(self) -> list[Tensor]:
+        if state := next(filter(_is_of_optax, jax.tree.leaves(self.weights, _is_of_optax)), None):
+            raise HetepsError(
+                f"The weights hold optax's {type(state).__name__}. Give `epoch` the parameters as its weights, and the "
+                "optimizer's state as its state."
+            )
         leaves, self._structure = jax.tree_util.tree_flatten_with_path(self.weights)
         paths = [[jax.tree_util.keystr((key,), simple=True) for key in path] for path, _ in leaves]
         known = dict.fromkeys(key for keys in paths for key in keys)
@@ -183,6 +188,10 @@ def _is_float(dtype: Any) -> bool:
 
 def _is_narrow(dtype: Any) -> bool:
     return _is_float(dtype) and bool(dtype.itemsize < 4)
+
+
+def _is_of_optax(node: Any) -> bool:
+    return type(node).__module__.startswith("optax.")
 
 
 def _is_key(leaf: Any) -> bool:

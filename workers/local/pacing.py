@@ -14,6 +14,7 @@ WIDTHS: tuple[Bits, ...] = (EXACT, 8, 4, 2)
 _BITS: dict[str, Bits] = {"none": EXACT, "bf16": 16, "int8": 8}  # of HETEPS_COMPRESSION
 _MEMORY = 20  # samples of a running mean
 _OUTLIER = 4  # times the mean, such as a step that was traced again
+_FIRST = 3  # samples that may include compiling, and are dropped if a far shorter one follows
 
 
 class _Mean:
@@ -23,6 +24,8 @@ class _Mean:
         self.value, self._count = 0.0, 0
 
     def add(self, sample: float) -> None:
+        if self._count <= _FIRST and self.value > _OUTLIER * sample > 0:
+            self._count = 0
         self._count = min(self._count + 1, _MEMORY)
         self.value += (min(sample, _OUTLIER * self.value or sample) - self.value) / self._count
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from heteps.errors import HetepsError
+from heteps.errors import HetepsError, Unsupported
 from heteps.optimizers.outer import Average
 from heteps.optimizers.plain import AddDelta, Frozen
 from heteps.protocol.layout import Layout, Variable
@@ -15,7 +15,7 @@ from heteps.workers.loop.model import Model, Role, Tensor
 
 Sums = dict[str, list[float]]  # as a collective adds them up
 
-_CHANGED = "changed "
+_CHANGED, _FROZEN, _THAWED = "changed ", "frozen ", "thawed "  # before a tensor's name
 
 
 class Declaration:
@@ -33,19 +33,35 @@ class Declaration:
         self._model, self._mode, self._why_local = model, mode, why_local
         self._signature: ModelSignature | None = None
         self._tensors: list[Tensor] = []
-        self._roles: dict[str, Role] = {}  # of those that are declared even if their own role is "own"
-        self._checksums: dict[str, int] = {}  # as the workers have last agreed
+        self._roles: dict[str, Role] = {}  # as the workers have agreed, like the next
+        self._checksums: dict[str, int] = {}
+        self._declared: set[str] = set()  # ever. Those stay on the servers, for workers that have not trained them
+        self._were_trained: set[str] = set()  # as this worker's model showed them at the last epoch's end
+
+    def forget_roles(self) -> None:
+        """Take the roles afresh from the model, which is another."""
+        self._roles = {}
 
     def changed_by_script(self) -> Sums:
-        """Before an epoch: this worker's part of the sums for `before_epoch`."""
+        """Before an epoch: this worker's part of the sums for `before_epoch`.
+
+        What a loop's body freezes, as a GAN's does with its critic, does not count: the next batch may thaw it.
+        """
         self._tensors = self._model.tensors()
-        return self._changed(each.name for each in self._tensors if each.name in self._checksums)
+        sums = self._changed(each.name for each in self._tensors if each.name in self._checksums)
+        for name, role in ((each.name, each.role) for each in self._tensors if each.name in self._roles):
+            if role == "trained" != self._roles[name]:
+                sums[_THAWED + name] = [1.0]
+            elif role != "trained" == self._roles[name] and name in self._were_trained:
+                sums[_FROZEN + name] = [1.0]
+        return sums
 
     def before_epoch(self, sums: Sums, reference: int, batches: Batching) -> bool:
         """Give every worker the chief's model. Returns whether it was declared anew."""
-        changed = _names(sums)
-        for name in changed | self._differing():
-            self._roles.setdefault(name, "chief's")
+        changed = _names(sums, _CHANGED)
+        self._roles = {each.name: each.role for each in self._tensors} | self._roles
+        self._roles |= dict.fromkeys(_names(sums, _FROZEN), "own") | dict.fromkeys(_names(sums, _THAWED), "trained")
+        self._declared |= changed | self._differing()
         if self._declare(reference, batches):
             return True
         if changed:
@@ -56,22 +72,33 @@ class Declaration:
             self._note_checksums(each.name for each in variables)
         return False
 
-    def changed_by_steps(self) -> Sums:
-        """After an epoch: this worker's part of the sums for `after_epoch`."""
-        exchanged = self._exchanged()
+    def trained_checksums(self) -> list[int]:
+        return [self._model.checksum(each.name) for each in self._tensors if self._roles[each.name] == "trained"]
+
+    def changed_by_steps(self, *, pulls: bool) -> Sums:
+        """After an epoch: this worker's part of the sums for `after_epoch`. It leaves out what a pull changes."""
+        exchanged = self._exchanged() if pulls else ()
         return self._changed(each.name for each in self._tensors if each.name not in exchanged)
 
-    def after_epoch(self, sums: Sums) -> bool:
-        """Share what steps have changed beside the exchanged tensors, once those are pulled. Returns as above."""
+    def after_epoch(self, sums: Sums, *, stopped: bool) -> bool:
+        """Give every worker the chief's values of what the steps have changed and no pull has. Returns as above.
+
+        If the script has `stopped` the epoch, the changes may be its own since then.
+        """
         assert self._signature
-        changed = _names(sums)
-        self._note_checksums(self._exchanged())
-        if not changed:
-            return False
+        changed, exchanged = _names(sums, _CHANGED), self._exchanged()
         self._tensors = self._model.tensors()
-        for name in changed:
-            self._roles[name] = "chief's" if sums[_CHANGED + name][1] else "averaged"
-        return self.before_epoch(sums, self._signature.reference, self._signature.batches)
+        self._were_trained = {each.name for each in self._tensors if each.role == "trained"}
+        self._note_checksums(exchanged)
+        for each in (each for each in self._tensors if each.name in changed):
+            if self._roles[each.name] == "trained" and not stopped:
+                raise Unsupported(
+                    f"a loop that changes {each.name} with no step of a prepared optimizer, as a CUDA graph does",
+                    "Prepare the optimizer, and call its `step` for each update.",
+                )
+            if each.name not in exchanged and not sums[_CHANGED + each.name][1]:
+                self._roles[each.name] = "trained" if each.is_optimized else "averaged"
+        return bool(changed) and self.before_epoch(sums, self._signature.reference, self._signature.batches)
 
     def _changed(self, names: Iterable[str]) -> Sums:
         """For each tensor that has changed: 1, and whether it cannot be averaged."""
@@ -111,13 +138,13 @@ class Declaration:
         model.restore(range(len(variables)))
         self._signature, self.local = signature, LocalExchange(worker, model)
         self._run(self.local.start())
-        for each in variables:  # one that is frozen later must stay, for workers that have not trained it
-            self._roles.setdefault(each.name, "chief's")
+        self._declared |= {each.name for each in variables}
         self._note_checksums(each.name for each in variables)
         return True
 
     def _role(self, tensor: Tensor) -> Role:
-        return self._roles.get(tensor.name, "own") if tensor.role == "own" else tensor.role
+        role = self._roles[tensor.name]
+        return "chief's" if role == "own" and tensor.name in self._declared else role
 
     def _variable(self, tensor: Tensor) -> Variable:
         if (role := self._role(tensor)) == "chief's":
@@ -132,5 +159,5 @@ class Declaration:
         self._checksums |= {name: self._model.checksum(name) for name in names}
 
 
-def _names(sums: Sums) -> set[str]:
-    return {key.removeprefix(_CHANGED) for key in sums if key.startswith(_CHANGED)}
+def _names(sums: Sums, prefix: str) -> set[str]:
+    return {key.removeprefix(prefix) for key in sums if key.startswith(prefix)}

@@ -1,14 +1,14 @@
 """The epochs of a loop that the script steps through: it gets one batch at a time, and heteps works between them."""
 
+import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from heteps.errors import HetepsError
-from heteps.optimizers.kernels import checksum
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.leases import EpochResult
 from heteps.protocol.messages.training import BarrierSignature, Batching, EpochSignature, Mode, Payload
@@ -27,7 +27,9 @@ from heteps.workers.trainer import Learner, Loaded
 
 Schedules = Mapping[Schedule, Callable[[int], None]]  # each with what makes so many of its steps
 
-_MOVED = "moved"
+_WORKERS = "workers"  # their number, among a collective's sums
+_STOP_ALIKE = "To stop after so many steps, compare `strategy.iterations`, and again after the inner loop."
+_log = logging.getLogger("heteps")
 
 
 class _FinishedStep(Learner):
@@ -50,7 +52,7 @@ class OpenEpoch:
     epoch: Epoch
     data: Data
     schedules: Schedules
-    base: int  # the checksum of the weights buffer at its start
+    loads: int  # of the model, at its start
     contexts: ExitStack = field(default_factory=ExitStack)  # which last while the script is in the loop
     batch: Batch | None = None  # that the script has in hand
     size: int = 0  # its examples
@@ -59,6 +61,7 @@ class OpenEpoch:
     trains: bool = False  # whether the script has computed a gradient. Until then it is taken to be evaluating
     stepped: bool = False  # whether it has updated the weights with the batch in hand
     left: bool = False  # whether it has broken out of the loop
+    left_with: list[int] | None = None  # the checksums of the weights then
 
 
 class Loop:
@@ -79,6 +82,7 @@ class Loop:
         self._iterations = 0.0  # the job's reference batches before the open epoch
         self._alone = self._session.position.world_size == 1  # and so far nobody else has trained
         self._outdated = False  # whether it has left out a pull, since it was catching up
+        self._stopped_with = 0.0  # the workers at the end of the last epoch, if a script broke out of it
 
     @property
     def in_epoch(self) -> bool:
@@ -104,11 +108,11 @@ class Loop:
         return total / count
 
     def note_replaced(self) -> None:
-        """Warn if the script turns to another model, and this worker could not get the weights of the last."""
+        """Turn to another model, and warn if this worker could not get the weights of the last."""
+        self._declaration.forget_roles()
         exchange = self._worker.exchange
         exchange.warns = True
-        if self._iterations:
-            exchange.note_training()
+        exchange.note_training()
 
     def schedule_steps(self, schedule: Schedule) -> int:
         """The steps that a schedule is to make, now that the script has stepped it within an epoch."""
@@ -121,7 +125,7 @@ class Loop:
         self.end_epoch()
         order = self._prepare(data, reference, batches)
         epoch = self._run(self._trainer.open_epoch(EpochSignature(order.size, data.epochs, nominal=True), 0))
-        self.open = current = OpenEpoch(epoch, data, schedules, self._checksum())
+        self.open = current = OpenEpoch(epoch, data, schedules, self._model.loads)
         self._trainer.lookahead, self.last_means = data.lookahead, {}
         for schedule in schedules:
             schedule.begin_epoch()
@@ -134,6 +138,11 @@ class Loop:
                 yield from self._give(current, order, batch.start, batch.stop)
             if not current.batches and order.size and _only_looked(epoch.result):  # `next(iter(data))` needs one
                 yield from self._give(current, order, 0, reference)
+        except GeneratorExit:
+            if self.open is current and current.trains and self._session.position.world_size > 1:
+                with suppress(RuntimeError):  # a step that has failed may have left no weights to read
+                    current.left_with = self._declaration.trained_checksums()
+            raise
         finally:
             current.left = True
             current.contexts.close()
@@ -145,6 +154,11 @@ class Loop:
             return
         current.left = True
         current.contexts.close()
+        if current.left_with and current.left_with != self._declaration.trained_checksums():
+            raise HetepsError(
+                "The script has set weights after a `break`, where they would count as this worker's steps. "
+                "Call `strategy.barrier()` first."
+            )
         self._run(self._count_stepped())
         self.open, epoch = None, current.epoch
         epoch.stop = True
@@ -152,20 +166,27 @@ class Loop:
             self._run(self._trainer.run(epoch))
         result = epoch.result
         assert result
-        sums = self._declaration.changed_by_steps()
-        if not result.examples and self._checksum() != current.base:  # as when batch normalisation is only updated
-            sums[_MOVED] = [1.0]
+        pulls = bool(result.examples) or self._outdated
+        sums = self._declaration.changed_by_steps(pulls=pulls or self._model.loads > current.loads) | {_WORKERS: [1.0]}
         agreed = self._run(self._worker.barrier(Payload(sums=sums, means=self.means.take())))
+        self._stopped_with = agreed.sums[_WORKERS][0] if result.stopped and result.examples else 0.0
         self.last_means, self._alone = agreed.means, self._alone and current.examples == result.examples
         # A lone worker's weights are the true ones, but for the last bit. Left alone, they equal plain training's.
-        if (result.examples or _MOVED in agreed.sums or self._outdated) and not self._alone:
+        if pulls and not self._alone:
             self._run(self._trainer.pull_true_weights())
             self._outdated = self._worker.exchange.superseded
-        if self._declaration.after_epoch(agreed.sums):
+        if self._declaration.after_epoch(agreed.sums, stopped=result.stopped):
             self._take_declaration()
         self._follow(current, result)
 
     def flush(self) -> Coroutine[None]:
+        """Every call of the script's ends the open epoch first, so with one open this worker is leaving the job."""
+        if self.open and self.open.trains and self._session.position.world_size > 1:
+            _log.warning(
+                "heteps: %s has ended its script within an epoch, so its weights were not the job's. After a `break`, "
+                "call `strategy.barrier()` before you use them. %s",
+                *(self._session.client.who, _STOP_ALIKE),
+            )
         yield from self._count_stepped()
         yield from self._declaration.local.flush()
 
@@ -178,8 +199,10 @@ class Loop:
         data.begin(self._stream())
         order = Order(data, reference)
         payload = order.offer()
-        payload.sums = self._declaration.changed_by_script()
+        payload.sums = self._declaration.changed_by_script() | {_WORKERS: [1.0]}
         agreed = self._run(self._worker.barrier(payload))
+        if agreed.sums[_WORKERS][0] < self._stopped_with and self._session.is_chief:
+            _log.warning("heteps: a worker has left after a `break`, and the others train on. %s", _STOP_ALIKE)
         order.agree(agreed.chief, self._session.client.who)
         if self._declaration.before_epoch(agreed.sums, reference, batches):
             self._take_declaration()
@@ -238,10 +261,6 @@ class Loop:
         tallies = np.frombuffer(result.metrics or b"", "<f8").reshape(-1, len(Tally._fields))
         for (schedule, advance), tally in zip(current.schedules.items(), tallies.tolist(), strict=False):
             advance(schedule.end_epoch(Tally(*tally), batches))
-
-    def _checksum(self) -> int:
-        buffers = self._model.buffers
-        return int(checksum(buffers.weight_bytes[: buffers.layout.pushed_size].view(np.uint32)))
 
 
 def _only_looked(result: EpochResult | None) -> bool:

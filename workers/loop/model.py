@@ -20,8 +20,9 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     itemsize: int
-    role: Role
+    role: Role  # as the model shows it at the moment
     forget: float = 1.0  # of a moving average: the part of the old value that a step drops
+    is_optimized: bool = False  # whether an optimizer has it, and so may train it even if it seems frozen
 
 
 class Span(NamedTuple):
@@ -41,6 +42,7 @@ class Model(Replica):
     """
 
     buffers: Buffers  # of the last declaration
+    loads = 0  # the times that it has been given pulled weights
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
@@ -63,6 +65,7 @@ class Model(Replica):
         """Copy these variables of the layout from the weights buffer to the model."""
 
     def load(self) -> None:
+        self.loads += 1
         self.restore(self.buffers.gradients.keys())
 
     def spans(self, start: int, stop: int) -> Sequence[Span]:

@@ -22,6 +22,7 @@ class Found(NamedTuple):
     get: Callable[[], torch.Tensor]  # a module may replace its buffer at any step
     role: Role
     forget: float = 1.0
+    is_optimized: bool = False
 
 
 def find(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> list[Found]:
@@ -34,7 +35,8 @@ def find(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> list[
 
 
 def is_finite_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.isfinite().all())
+    is_dense = tensor.layout == torch.strided and tensor.numel() > 0
+    return is_dense and tensor.is_floating_point() and bool(tensor.isfinite().all())
 
 
 def _every_use(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> Iterator[Found]:
@@ -43,8 +45,10 @@ def _every_use(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) ->
     known = set(map(id, optimized))
 
     def parameter(name: str, weight: torch.Tensor) -> Found:
-        is_trained = weight.requires_grad and (id(weight) in known or not optimizers)
-        return Found(name, lambda: weight, "trained" if is_trained else "own")
+        is_optimized = id(weight) in known or (weight.requires_grad and not optimizers)
+        return Found(
+            name, lambda: weight, "trained" if is_optimized and weight.requires_grad else "own", 1.0, is_optimized
+        )
 
     for number, module in enumerate(modules):
         prefix = f"module{number}." if number else ""
@@ -63,7 +67,8 @@ def _buffer(path: str, owner: nn.Module, name: str) -> Found:
         return Found(path, get, "summed")
     if name in _STATISTICS:
         return Found(path, get, "averaged", float(getattr(owner, "momentum", None) or 1.0))
-    return Found(path, get, "averaged" if get().numel() <= _SMALL and is_finite_float(get()) else "own")
+    is_small = get().numel() <= _SMALL and get().itemsize <= 4  # the exchange would round a float64
+    return Found(path, get, "averaged" if is_small and is_finite_float(get()) else "own")
 
 
 def _check(found: Found) -> None:

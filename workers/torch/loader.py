@@ -33,6 +33,10 @@ class PreparedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         return len(vars(self)["unprepared"])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["unprepared"], name, value)
+        vars(self)[name] = value
+
 
 class _Batches(Dataset[Any]):
     """A dataset whose keys are whole batches of another's, or None for no batch.
@@ -92,7 +96,7 @@ class LoaderData(Data):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         _check(loader)
-        self._loader, self.lookahead = loader, loader.num_workers * (loader.prefetch_factor or 0)
+        self._loader = loader
         sampler = loader.batch_sampler
         self.batch_size = int(getattr(sampler, "batch_size", None) or 1)
         self.can_cut = type(sampler) is BatchSampler  # whether any examples may make up a batch
@@ -111,6 +115,7 @@ class LoaderData(Data):
         own = self._loader
         if own.persistent_workers and self._has_begun:
             return
+        self.lookahead = own.num_workers * (own.prefetch_factor or 0)
         generator = own.generator or torch.default_generator
         seeds, self._has_begun = generator.clone_state(), True
         seed = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator).item()

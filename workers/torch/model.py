@@ -14,7 +14,7 @@ from heteps.workers.torch import discovery, staging
 from heteps.workers.torch.discovery import Found
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their bytes
-_SUMMED_AT_ONCE = 1 << 22  # elements
+_SUMMED_AT_ONCE = 1 << 18  # elements
 
 
 class TorchModel(Model):
@@ -31,25 +31,24 @@ class TorchModel(Model):
         self._remainders: dict[str, torch.Tensor] = {}
 
     def tensors(self) -> list[Tensor]:
-        """Whether a buffer is finite depends on the steps, so one that is known keeps its role, as on a replay."""
-        known, self._found = self._found, {}
-        for each in discovery.find(self.modules, self.optimizers):
-            keeps_role = each.name in known and {each.role, known[each.name].role} == {"own", "averaged"}
-            self._found[each.name] = each._replace(role=known[each.name].role) if keeps_role else each
+        self._found = {each.name: each for each in discovery.find(self.modules, self.optimizers)}
         return [
-            Tensor(name, tuple(value.shape), str(value.dtype).removeprefix("torch."), value.itemsize, role, forget)
-            for name, _, role, forget in self._found.values()
+            Tensor(name, tuple(value.shape), str(value.dtype).removeprefix("torch."), value.itemsize, *each[2:])
+            for name, each in self._found.items()
             for value in [self._value(name)]
         ]
 
     def trained(self) -> list[torch.Tensor]:
-        return [each.get() for each in self._found.values() if each.role == "trained" and each.get().requires_grad]
+        return [each.get() for each in self._found.values() if each.is_optimized and each.get().requires_grad]
 
     def checksum(self, name: str) -> int:
+        """A sum of words, each times an odd number for its place. Integers overflow alike on every device."""
         value = self._value(name)
         value = value if value.layout == torch.strided else value.to_sparse().coalesce().values()
         words = value.reshape(-1).contiguous().view(_INTEGERS[min(value.itemsize, 4)])
-        return int(sum(part.sum() + 7 * part[::3].sum() for part in words.split(_SUMMED_AT_ONCE)))
+        odd = torch.arange(1, 2 * min(len(words), _SUMMED_AT_ONCE) + 1, 2, device=words.device)
+        parts = [(part * odd[: len(part)]).sum() for part in words.split(_SUMMED_AT_ONCE)]
+        return hash(tuple(torch.stack(parts).tolist()))
 
     def can_average(self, name: str) -> bool:
         return discovery.is_finite_float(self._value(name))

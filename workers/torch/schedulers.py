@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
+from weakref import WeakSet
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from heteps.errors import Unsupported
@@ -18,6 +20,7 @@ class Schedulers:
 
     def __init__(self, loop: Loop) -> None:
         self.followed: dict[Schedule, Callable[[int], None]] = {}
+        self.optimizers: WeakSet[Optimizer] = WeakSet()  # theirs
         self._loop = loop
         self._stepping = False  # so that a scheduler inside another is left to that
 
@@ -53,6 +56,7 @@ class Schedulers:
         namespace["step"] = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
         scheduler.__class__ = type(stock.__name__, (stock,), namespace)
         self.followed[schedule] = advance
+        self.optimizers.add(scheduler.optimizer)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

@@ -21,12 +21,12 @@ def download(device: torch.device, fill: Callable[[torch.Tensor], None], target:
     with torch.inference_mode(False):
         snapshot = torch.empty_like(target, device=device)
     fill(snapshot)
-    taken = runtime.Event()
+    taken = _event(device)
     taken.record(runtime.current_stream(device))
 
     def finish() -> None:
-        taken.synchronize()
         pinned = _pinned_like(target, device)
+        taken.synchronize()
         _cross(device, lambda: pinned.copy_(snapshot, non_blocking=True))
         target.numpy()[:] = pinned.numpy()  # PyTorch would start a pool of threads for this one
 
@@ -51,10 +51,15 @@ def _cross(device: torch.device, copy: Callable[[], torch.Tensor]) -> torch.Tens
     """Make a copy on the side stream, and wait for it."""
     runtime, side = torch.get_device_module(device), _side_stream(device)
     with runtime.stream(side):
-        result, done = copy(), runtime.Event()
+        result, done = copy(), _event(device)
         done.record(side)
     done.synchronize()
     return result
+
+
+def _event(device: torch.device) -> Any:
+    """A thread that waits for it sleeps. By default it would spin."""
+    return torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.get_device_module(device).Event()
 
 
 @cache
@@ -64,4 +69,5 @@ def _side_stream(device: torch.device) -> Any:
 
 def _pinned_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """PyTorch keeps pinned memory that is freed, so only the first rounds pay for pinning."""
+    torch.get_device_module(device).set_device(device)  # of this thread, which would otherwise open the first GPU too
     return torch.empty_like(tensor, pin_memory=device.type != "cpu")

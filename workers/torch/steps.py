@@ -1,5 +1,6 @@
 """The hooks by which heteps sees a script's steps: whether it trains, and when it updates its weights."""
 
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from heteps.errors import HetepsError, Unsupported
 from heteps.workers.loop.loop import Loop
+
+_log = logging.getLogger("heteps")
 
 
 class OptimizerHooks:
@@ -23,6 +26,8 @@ class OptimizerHooks:
         self._depth = 0  # a subclass's step calls its parent's, which has the hooks too
         self._between_epochs = 0  # steps since the last epoch
         self._rates: list[Any] = []
+        self._checks_rate = False
+        self._first_rate: float | None = None  # of the epoch
         try:
             self._handles = (
                 optimizer.register_step_pre_hook(self._before),
@@ -34,8 +39,10 @@ class OptimizerHooks:
                 "Prepare the optimizer inside it.",
             ) from None
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, *, checks_rate: bool) -> None:
+        """If it `checks_rate`, it warns of a scheduler that steps within the epoch and is not prepared."""
         self._depth = self._between_epochs = 0
+        self._checks_rate, self._first_rate = checks_rate and "initial_lr" in self.optimizer.param_groups[0], None
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -68,12 +75,26 @@ class OptimizerHooks:
             )
         if self._loop.open and self._loop.in_epoch:
             self._loop.open.trains = self._loop.open.stepped = True
+            if self._checks_rate:
+                self._check_rate()
             return
+        self._loop.end_epoch()
         self._between_epochs += 1
         if self._between_epochs > 1:
             raise Unsupported(
                 "steps of an optimizer outside a loop over a prepared DataLoader",
                 "Each worker would train alone. Loop over the loader that `prepare` returns.",
+            )
+
+    def _check_rate(self) -> None:
+        if not isinstance(rate := self.optimizer.param_groups[0]["lr"], float):  # reading a tensor waits for its device
+            return
+        self._first_rate = rate if self._first_rate is None else self._first_rate
+        if rate != self._first_rate:
+            self._checks_rate = False
+            _log.warning(
+                "heteps: a scheduler that is not prepared changes the rate within an epoch, and so counts only this "
+                "worker's batches. Give it to `strategy.prepare`, unless it follows `strategy.iterations`."
             )
 
 

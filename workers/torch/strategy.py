@@ -32,7 +32,7 @@ class TorchStrategy(LoopStrategy):
         self._schedulers, self._hooks = Schedulers(self._loop), list[OptimizerHooks]()
         self._reference: int | None = None  # the batch size of the model's first loader
         self._can_cut = True  # the batches of all its loaders
-        self._has_trained = False
+        self._prepared_at = 0  # the job's iterations when the model was
         if (places := devices.own_among_shared_gpus()) and places[0] < torch.cuda.device_count():
             torch.cuda.set_device(places[0])  # or "cuda" would be the same GPU on every worker of this machine
 
@@ -40,18 +40,18 @@ class TorchStrategy(LoopStrategy):
         """Make modules, optimizers, DataLoaders and schedulers work across the job, and return them in that order.
 
         Only a loader is replaced by another object, which gives this worker's part of each epoch. One argument is
-        returned alone. Once an epoch has run, a new module replaces the modules, optimizers and schedulers so far.
+        returned alone. Once an epoch has trained, a new module replaces the modules, optimizers and schedulers so far.
         """
         for each in objects:
             _check(each)
         self._end_epoch()
         model = self._model
         modules = [each for each in objects if isinstance(each, nn.Module)]
-        if self._has_trained and any(each not in model.modules for each in modules):
+        discovery.find(modules, [each for each in objects if isinstance(each, Optimizer)])  # refuses what cannot train
+        if self._loop.iterations > self._prepared_at and any(each not in model.modules for each in modules):
             self._replace_model()
         model.modules += [each for each in dict.fromkeys(modules) if each not in model.modules]
         prepared = [self._prepare(each) for each in objects]
-        discovery.find(model.modules, model.optimizers)  # which refuses what cannot be trained
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def _prepare(self, given: Any) -> Any:
@@ -74,15 +74,15 @@ class TorchStrategy(LoopStrategy):
         for hooks in self._hooks:
             hooks.replaced = True
         self._model.modules, self._model.optimizers, self._schedulers.followed = [], [], {}
-        self._reference, self._can_cut, self._has_trained = None, True, False
+        self._reference, self._can_cut, self._prepared_at = None, True, self._loop.iterations
 
     def _epoch(self, data: LoaderData) -> Iterator[Any]:
         loop, model = self._loop, self._model
         if not (model.modules or model.optimizers):
             raise HetepsError("No model is prepared. Give `prepare` the module and its optimizer before the loop.")
-        self._reference, self._has_trained = self._reference or data.batch_size, True
+        self._reference = self._reference or data.batch_size
         for hooks in self._hooks:
-            hooks.begin_epoch()
+            hooks.begin_epoch(checks_rate=self.world_size > 1 and hooks.optimizer not in self._schedulers.optimizers)
         cut: Batching = "given" if self._can_cut and data.can_cut else "whole"
         watch = None
         with closing(loop.epoch(data, self._reference, cut, dict(self._schedulers.followed))) as batches:

@@ -158,6 +158,7 @@ WEIGHTS = {"w": np.ones(3, np.float32)}
         ({"frozen": [1]}, "`frozen` the keys"),
         ({"frozen": "w"}, "nothing to train"),
         ({"weights": {"w": jnp.ones(2, jnp.complex64)}}, "the complex weight w"),
+        ({"weights": (WEIGHTS, optax.adam(0.1).init(WEIGHTS))}, "The weights hold optax's ScaleByAdamState"),
         ({"state": optax.contrib.schedule_free_adamw(0.1).init(WEIGHTS)}, "schedule_free"),
         ({"step": lambda weights, state, x: weights}, r"must return \(weights, state\)"),
         ({"step": lambda weights, state, x: (state, weights)}, "returned other weights"),

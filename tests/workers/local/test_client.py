@@ -159,3 +159,10 @@ def test_a_move_keeps_the_steps_of_a_worker_that_is_busy_with_something_else(mon
                 time.sleep(0.1)
             assert_array_equal(client.pull()["w"], 40)
             client.close()
+
+
+def test_a_first_step_that_compiles_is_left_out_of_the_pace():
+    pacing = Pacing(None, 0.0, 0.0)
+    for seconds in (5.0, 0.01, 0.012):
+        pacing.note_step(seconds, 32)
+    assert pacing.pace.step_seconds == pytest.approx(0.011)

@@ -96,6 +96,27 @@ def test_a_loop_over_a_loader_that_is_not_prepared(strategy):
         train(model, optimizer, indices(40))
 
 
+def test_a_loop_that_updates_weights_unseen(strategy):
+    model, _, loader = prepared(strategy)
+    with pytest.raises(HetepsError, match="a loop that changes counts with no step of a prepared optimizer"):
+        for _ in loader:
+            model.counts.data += 1
+
+
+def test_weights_that_are_set_between_a_break_and_the_epochs_end():
+    def script(client):
+        strategy = TorchStrategy(lambda: client, "auto", "full")
+        model, optimizer, loader = prepared(strategy)
+        for _ in loader:
+            optimizer.step()
+            break
+        nn.init.ones_(model.counts)
+        strategy.barrier()
+
+    with job(batches=(None, None)) as running:
+        assert all("has set weights after a `break`" in str(error) for error in running.errors(script))
+
+
 def test_two_prepared_loaders_at_once(strategy):
     with pytest.raises(HetepsError, match="A loader that is not prepared works anywhere"):
         list(zip(prepared(strategy)[2], strategy.prepare(indices(40)), strict=True))

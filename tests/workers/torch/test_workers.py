@@ -316,3 +316,65 @@ def test_a_loaders_processes_load_ahead_across_leases():
     results, _ = on_workers(script, (None, None))
     starts = [early for own in results for (last, _), (index, early) in pairwise(own) if index != last + 1]
     assert any(starts)
+
+
+def test_a_loop_that_freezes_a_critic_at_each_step_keeps_training_it():
+    def script(strategy):
+        model = nn.ModuleList([Counter(200), Counter(200), Counter(200)])
+        model, optimizer, loader = strategy.prepare(model, SGD(model.parameters(), 1.0), indices(200))
+        for epoch in range(3):
+            model[2].requires_grad_(epoch < 2)
+            for (batch,) in loader:
+                model[1].requires_grad_(True)
+                optimizer.zero_grad()
+                sum(each(batch) for each in model).backward()
+                optimizer.step()
+                model[1].requires_grad_(False)
+        return [each.counts.unique().tolist() for each in model]
+
+    assert on_workers(script)[0] == [[[3], [3], [2]]] * 3
+
+
+def test_buffers_that_differ_only_in_order_or_that_evaluation_sets_become_the_chiefs():
+    def script(strategy):
+        model = nn.ModuleList([Counter(400), nn.BatchNorm1d(1, momentum=None)])
+        model.register_buffer("rows", torch.arange(30.0).roll(strategy.rank)[:, None].repeat(1, 768))
+        model.register_buffer("sparse", torch.eye(2).to_sparse())
+        model.register_buffer("wide", torch.tensor(1700000001.25, dtype=torch.float64))
+        model, optimizer, loader = strategy.prepare(model, SGD(model.parameters(), 1.0), indices(400))
+        train(model[0], optimizer, loader)
+        with torch.no_grad():
+            for (batch,) in loader:
+                model[1](batch[:, None] / 1.0)
+        return model.rows[:2, 0].tolist(), float(model.wide), float(model[1].running_var)
+
+    results, _ = on_workers(script)
+    assert results == [results[0]] * 3 and results[0][:2] == ([0, 1], 1700000001.25)
+    assert results[0][2] in (pytest.approx(6), 1)  # that of 8 numbers in a row, unless the chief had no batch
+
+
+def test_a_look_at_a_batch_does_not_make_the_next_module_replace_the_first():
+    def script(strategy):
+        first, loader = strategy.prepare(Counter(80), indices(80))
+        next(iter(loader))
+        nn.init.constant_(first.counts, 5 + strategy.rank)  # as an initialisation from data would
+        second = Counter(80)
+        second, optimizer = strategy.prepare(second, SGD([first.counts, second.counts], 1.0))
+        loader.collate_fn = lambda examples: [torch.cat([each[0].repeat(2) for each in examples])]
+        train(lambda batch: first(batch) + second(batch), optimizer, loader)
+        return first.counts.unique().tolist(), second.counts.unique().tolist()
+
+    assert on_workers(script)[0] == [([7], [2])] * 3
+
+
+def test_warnings_of_a_scheduler_that_is_not_prepared_and_of_a_script_that_ends_in_an_epoch(caplog):
+    def script(strategy):
+        _, optimizer, loader = counter(strategy, 8000, indices(8000))
+        scheduler = lr_scheduler.StepLR(optimizer, 1)
+        for _ in zip(range(3), loader, strict=False):
+            optimizer.step()
+            scheduler.step()
+
+    on_workers(script, (None, None))
+    assert "a scheduler that is not prepared" in caplog.text
+    assert "has ended its script within an epoch" in caplog.text
