@@ -39,7 +39,7 @@ def run(case: Case) -> Outcome:
             optimizers[side].zero_grad()
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 loss = nn.functional.cross_entropy(models[side](x[number % _DISTINCT]), y[number % _DISTINCT])
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizers[side].step()
             steps += 1
         torch.get_device_module(device).synchronize()

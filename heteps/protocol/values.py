@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import msgpack
+from numpy.typing import NDArray
 
 from heteps.config.units import show_bytes
 from heteps.errors import HetepsError
@@ -45,7 +46,7 @@ def _tagged(value: Any) -> object:
         if isinstance(value, kind):
             return [name, *map(_tagged, value)]
     if isinstance(value, np.ndarray) or (hasattr(value, "__array__") and hasattr(value, "dtype")):
-        array = np.asarray(value)
+        array = _array(value)
         _check_size(array.nbytes)
         if array.dtype.kind == "O":
             return ["objects", array.shape, *map(_tagged, array.flat)]
@@ -56,6 +57,14 @@ def _tagged(value: Any) -> object:
         f"A {type(value).__name__} cannot be shared, since heteps pickles nothing. "
         "Share None, numbers, texts, bytes and arrays, or lists, tuples, sets and dicts of those."
     )
+
+
+def _array(tensor: Any) -> NDArray[Any]:
+    """PyTorch's tensors convert only in main memory and with no gradient."""
+    try:
+        return np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
+    except TypeError:
+        raise HetepsError(f"This tensor of {tensor.dtype} cannot be shared. Make it a dense one of float32.") from None
 
 
 def _untagged(value: Any) -> Any:

@@ -33,7 +33,7 @@ class ArrayData(Data):
 
     def checksum(self) -> int:
         """Of the integers, such as labels. Machines may round floats differently."""
-        whole = (array for array in self._arrays if jax.dtypes.issubdtype(array.dtype, np.integer))
+        whole = (array for array in self._arrays if jax.numpy.issubdtype(array.dtype, np.integer))
         some = (np.ravel(array[:: self._length // _COMPARED + 1])[:_COMPARED].tolist() for array in whole)
         return zlib.crc32(repr(list(some)).encode())
 

@@ -34,7 +34,7 @@ class JaxStrategy(LoopStrategy):
         super().__init__(connect, self._model, "JAX", mode, correction)
         self._epochs = 0
         if (places := devices.own_among_shared_gpus()) and places[0] < jax.local_device_count():
-            jax.config.update("jax_default_device", jax.local_devices()[places[0]])  # type: ignore[no-untyped-call]
+            jax.config.update("jax_default_device", jax.local_devices()[places[0]])
 
     def epoch(
         self,
@@ -69,7 +69,7 @@ class JaxStrategy(LoopStrategy):
                     raise HetepsError("The step must return (weights, state), or (weights, state, loss or metrics).")
                 weights, state, *metrics = result
                 model.take(weights, state)
-                jax.block_until_ready(earlier)  # type: ignore[no-untyped-call]  # so that leases follow the device's pace
+                jax.block_until_ready(earlier)  # so that leases follow the device's pace
                 loop.open.trains, earlier = True, metrics
                 counters.after_step()
                 for each in metrics:

@@ -155,4 +155,4 @@ class JaxBackend(LocalBackend):
     def _use_gpu(self, place: int) -> None:
         every = jax.local_devices()
         if place < len(every) and jax.default_backend() != "cpu" and jax.default_device.value is None:
-            jax.config.update("jax_default_device", every[place])  # type: ignore[no-untyped-call]
+            jax.config.update("jax_default_device", every[place])

@@ -60,7 +60,8 @@ class Declaration:
         """Give every worker the chief's model. Returns whether it was declared anew."""
         changed = _names(sums, _CHANGED)
         self._roles = {each.name: each.role for each in self._tensors} | self._roles
-        self._roles |= dict.fromkeys(_names(sums, _FROZEN), "own") | dict.fromkeys(_names(sums, _THAWED), "trained")
+        self._roles.update((name, "own") for name in _names(sums, _FROZEN))
+        self._roles.update((name, "trained") for name in _names(sums, _THAWED))
         self._declared |= changed | self._differing()
         if self._declare(reference, batches):
             return True

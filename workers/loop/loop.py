@@ -63,6 +63,10 @@ class OpenEpoch:
     left: bool = False  # whether it has broken out of the loop
     left_with: list[int] | None = None  # the checksums of the weights then
 
+    @property
+    def has_trained(self) -> bool:
+        return self.stepped or self.examples > 0
+
 
 class Loop:
     """One worker's side of the epochs of one model in local mode.
@@ -139,7 +143,7 @@ class Loop:
             if not current.batches and order.size and _only_looked(epoch.result):  # `next(iter(data))` needs one
                 yield from self._give(current, order, 0, reference)
         except GeneratorExit:
-            if self.open is current and current.trains and self._session.position.world_size > 1:
+            if self.open is current and current.has_trained and self._session.position.world_size > 1:
                 with suppress(RuntimeError):  # a step that has failed may have left no weights to read
                     current.left_with = self._declaration.trained_checksums()
             raise
@@ -181,7 +185,7 @@ class Loop:
 
     def flush(self) -> Coroutine[None]:
         """Every call of the script's ends the open epoch first, so with one open this worker is leaving the job."""
-        if self.open and self.open.trains and self._session.position.world_size > 1:
+        if self.open and self.open.has_trained and self._session.position.world_size > 1:
             _log.warning(
                 "heteps: %s has ended its script within an epoch, so its weights were not the job's. After a `break`, "
                 "call `strategy.barrier()` before you use them. %s",

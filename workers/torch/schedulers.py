@@ -53,7 +53,7 @@ class Schedulers:
             return object.__new__, (stock,), vars(own)
 
         namespace = {"__reduce_ex__": reduce, "unprepared_class": stock, "__module__": stock.__module__}
-        namespace["step"] = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
+        namespace["step"] = torch.compiler.disable(step)
         scheduler.__class__ = type(stock.__name__, (stock,), namespace)
         self.followed[schedule] = advance
         self.optimizers.add(scheduler.optimizer)

@@ -64,7 +64,7 @@ def _event(device: torch.device) -> Any:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device) if device.type == "cuda" else torch.get_device_module(device).Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.get_device_module(device).Stream()
 
 
 def _pinned_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

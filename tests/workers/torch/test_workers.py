@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader, Dataset
 
+from heteps import HetepsError
 from heteps.workers.torch import staging
 from tests.workers.torch.support import (
     Counter,
@@ -275,6 +276,16 @@ def test_what_the_chief_sets_between_epochs_reaches_everyone():
         return model[0].counts.tolist(), model[1].bias.tolist()
 
     assert on_workers(script)[0] == [([11] * 80, [1, 1])] * 3
+
+
+def test_tensors_are_shared_as_arrays():
+    def script(strategy):
+        train(*counter(strategy, 80, indices(80)))
+        with pytest.raises(HetepsError, match="bfloat16 cannot be shared"):
+            strategy.gather(torch.ones(1, dtype=torch.bfloat16))
+        return [each.tolist() for each in strategy.gather(nn.Parameter(torch.ones(1)) * strategy.rank)]
+
+    assert on_workers(script)[0] == [[[0], [1], [2]]] * 3
 
 
 def test_a_second_model_replaces_the_first():
