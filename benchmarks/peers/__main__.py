@@ -12,9 +12,9 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.peers import choices, comparison
 from benchmarks.peers.fleets import FLEETS
 from benchmarks.peers.runs import Runs
-from benchmarks.peers.search import Search
+from benchmarks.peers.search import SEEDS, Search
 from benchmarks.peers.spaces import PEERS, SPACES
-from benchmarks.peers.workloads import WORKLOADS
+from benchmarks.peers.workloads import EPOCHS, WORKLOADS
 from heteps.errors import HetepsError, suggestion
 from tests.support import namespaces
 
@@ -26,7 +26,9 @@ def main(
     cases: Annotated[list[str] | None, typer.Argument(help=f"Starts of {', '.join(CASES)}. By default all.")] = None,
     data: Annotated[Path, typer.Option(help="A folder with the Fashion-MNIST files.")] = DATA,
     peer: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(SPACES)}. By default all.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="By default 3 on the slow link, and 1 on the fast.")] = None,
     search: Annotated[bool, typer.Option("--search", help=f"Tune the peers, and write {choices.PATH.name}.")] = False,
+    sweeps: Annotated[int, typer.Option(min=1, help="Of the search, over all of a peer's knobs.")] = 2,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the times that the last command measured.")] = False,
     folder: Annotated[Path, typer.Option(help="Where finished runs are kept.")] = Path("build/peers"),
 ) -> None:
@@ -51,10 +53,13 @@ def main(
     for case, (fleet, workload) in chosen.items():
         timed = folder / ("search" if search else "timed") / case
         hosts = FLEETS[fleet].for_search() if search else FLEETS[fleet]
+        hosts = hosts._replace(seeds=seeds or hosts.seeds)
         with Runs(workload, hosts, data.resolve(), folder / "losses", timed) as runs:
             if search:
+                losses = ", ".join(f"{runs.loss_alone(EPOCHS, SEEDS[0], factor):.4f}" for factor in (0.5, 1.0, 2.0))
+                print(f"{case}: one machine's loss at half, once and twice its rate is {losses}", flush=True)
                 for name in peers[fleet]:
-                    choices.save(f"{case}/{name}", choice := Search(runs, SPACES[name]).choose())
+                    choices.save(f"{case}/{name}", choice := Search(runs, SPACES[name]).choose(sweeps))
                     print(f"{case}/{name}: {choice.engine}", flush=True)
                     comparison.peer_length(runs, name, choice)  # so that the timed command has only to time
             else:

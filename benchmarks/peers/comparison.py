@@ -16,7 +16,8 @@ from benchmarks.report import Report, Target
 
 OVER_DDP = 5
 _SAMPLE_ROUNDS = 3  # to learn how many fit into the next
-_PART_SECONDS = 15  # that are timed of a run that is not timed whole
+_PART_SECONDS = 12  # that are timed of a run that is not timed whole
+_FIRST_EPOCHS = 12  # of heteps
 
 
 class Row(NamedTuple):
@@ -90,7 +91,7 @@ def _heteps(runs: Runs) -> Row:
     seeds = range(runs.fleet.seeds)
     length = bracket(
         lambda epochs: [loss_of(runs.with_heteps(epochs, seed)) - runs.loss_alone(EPOCHS, seed) for seed in seeds],
-        EPOCHS,
+        _FIRST_EPOCHS,
     )
     if not length:
         return Row("heteps", None)

@@ -57,9 +57,7 @@ def _power_sgd(engine: PowerSgd, model: nn.Module) -> nn.Module:
 
 
 def _post_local(engine: PostLocal, model: nn.Module, optimizer: Optimizer) -> tuple[nn.Module, Optimizer]:
-    state = post_localSGD_hook.PostLocalSGDState(  # type: ignore[no-untyped-call]
-        None, None, engine.start, post_local_gradient_allreduce=False
-    )
+    state = post_localSGD_hook.PostLocalSGDState(None, None, engine.start, post_local_gradient_allreduce=False)
     wrapped = _ddp(model)
     wrapped.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
     period = engine.periods[dist.get_rank()]

@@ -36,5 +36,5 @@ class Fleet(NamedTuple):
 
 FLEETS = {
     "slow": Fleet("at 10:9:5 and a crossing of 10 steps", (1.0, 0.9, 0.5), 10, seeds=3, search_slowdown=3),
-    "fast": Fleet("on 3 equal workers at a crossing of 0.1 steps", (1.0, 1.0, 1.0), 0.1, seeds=2, search_slowdown=1),
+    "fast": Fleet("on 3 equal workers at a crossing of 0.1 steps", (1.0, 1.0, 1.0), 0.1, seeds=1, search_slowdown=1),
 }

@@ -28,4 +28,4 @@ def pace(model: nn.Module, workload: Workload, step_seconds: float) -> None:
 
     model.register_forward_pre_hook(begin)
     for weight in layers:
-        weight.register_hook(wait)  # type: ignore[no-untyped-call]
+        weight.register_hook(wait)

@@ -65,6 +65,7 @@ class Runs(ExitStack):
     def _kept(
         self, folder: Path, training: PeerTraining | ScriptTraining, train: Callable[[], Outcome], timed: bool = True
     ) -> Outcome:
+        training = msgspec.json.decode(msgspec.json.encode(training), type=type(training))  # so that 0 is 0.0
         settings = self.workload.batch, self.workload.rate, self.workload.beta_2, self.workload.clip_norm
         path = folder / f"{hashlib.sha256(msgspec.json.encode([training, settings])).hexdigest()[:16]}.json"
         if not path.exists():

@@ -56,7 +56,7 @@ def main(training: ScriptTraining, images: Path) -> Outcome:
             if len(times) == 1:
                 times.append(time.perf_counter())
             optimizer.zero_grad()
-            loss(model, x, y).backward()  # type: ignore[no-untyped-call]
+            loss(model, x, y).backward()
             workload.clip(model)
             optimizer.step()
             scheduler.step()

@@ -17,9 +17,8 @@ from benchmarks.peers.training import AnyEngine, DiLoCo
 from benchmarks.peers.workloads import BATCHES, EPOCHS
 
 SEEDS = (100, 101, 102)  # which the reported runs do not use
-_SWEEPS = 2
-_FINALISTS = 3  # which are trained with every seed
-_TOLERANCE = 1.2  # the factor by which the time may be off
+_FINALISTS = 3  # at most, which are trained with every seed
+_TOLERANCE = 1.2  # the factor by which the time may be off, and by which a finalist may be slower than the best
 _TIMED_STEPS = 50  # on the fastest worker, at most
 _TIMED_ROUNDS = (4, 30)  # at least, and at most
 
@@ -33,18 +32,21 @@ class Search:
         self._tried: set[AnyEngine] = set()
         self._losses: dict[AnyEngine, float] = {}  # after the present time
 
-    def choose(self) -> Choice:
+    def choose(self, sweeps: int) -> Choice:
         if not self._space.knobs:
             return Choice(self._engine(self._space.starts[0]), EPOCHS, 1, {})
         best = min(self._space.starts, key=self._loss)
-        for _ in range(_SWEEPS):
+        for _ in range(sweeps):
             self._settle(before := best)
             for knob in self._space.knobs:
                 best = self._descend(best, knob)
             if best == before:
                 break
         finalists = sorted(self._losses, key=self._losses.__getitem__)[:_FINALISTS]
-        losses = {each: mean(self._runs.loss(each, self._rounds(each), seed) for seed in SEEDS) for each in finalists}
+        least = self._shortfall(self._losses[finalists[0]])
+        finalists = [each for each in finalists if self._shortfall(self._losses[each]) < _TOLERANCE * least]
+        seeds = SEEDS if len(finalists) > 1 else SEEDS[:1]
+        losses = {each: mean(self._runs.loss(each, self._rounds(each), seed) for seed in seeds) for each in finalists}
         engine = min(finalists, key=losses.__getitem__)
         epochs = self._rounds(engine) * engine.round_examples / self._runs.workload.examples
         return Choice(engine, round(epochs * self._shortfall(losses[engine]), 1), len(self._tried), self._values())

@@ -82,7 +82,18 @@ def _diloco(point: Point, workload: Workload, speeds: Speeds) -> DiLoCo:
 
 
 _BUCKETS = [{"buckets": buckets} for buckets in (1, 4, 8)]
-_STREAMING = {"batch": 1, "rate": 1, "split": 0, "period": 20, "fragments": 2, "delay": 15, "alpha": 0.5}
+_DILOCO_KNOBS = {
+    "gain": (1, 1.5, 2, 3, 4.5, 7, 10),  # the outer rate over 1 - momentum
+    "momentum": (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95),
+    "rate": _RATES,
+    "period": _PERIODS,
+    "batch": _LOCAL_BATCHES,
+    "split": _SPLITS,
+}
+_PAPER = {"gain": 7, "momentum": 0.9}  # the usual outer optimizer of DiLoCo, with a rate of 0.7
+_MILD = {"gain": 1.5, "momentum": 0.5, "batch": 2}
+_BLOCKING: dict[str, float] = {"batch": 1, "rate": 1, "split": 0, "fragments": 1, "delay": 0, "alpha": 0}
+_STREAMING = _BLOCKING | {"fragments": 2, "delay": 15, "alpha": 0.5}
 SPACES = {
     "plain-ddp": Space("DDP, one machine's batch and rate", _ddp, {}, [{"batch": 1, "rate": 1}], _BUCKETS),
     "ddp": Space(
@@ -108,23 +119,27 @@ SPACES = {
     "diloco": Space(
         "DiLoCo of torchft",
         _diloco,
+        _DILOCO_KNOBS,
+        [
+            _BLOCKING | {"gain": 3, "momentum": 0.7, "period": 60},
+            _BLOCKING | _PAPER | {"period": 30},
+            _BLOCKING | _MILD | {"period": 30},
+        ],
+    ),
+    "streaming": Space(
+        "Streaming DiLoCo of torchft",
+        _diloco,
         {
-            "gain": (1, 1.5, 2, 3, 4.5, 7, 10),  # the outer rate over 1 - momentum
-            "momentum": (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95),
-            "rate": _RATES,
-            "period": _PERIODS,
             "alpha": (0, 0.25, 0.5, 0.75),
-            "delay": (0, 10, 15, 30),  # the fastest worker's reference batches that overlap exchanges, in a round
+            **_DILOCO_KNOBS,
+            "delay": (10, 15, 30),  # the fastest worker's reference batches that overlap exchanges, in a round
             "fragments": (1, 2, 4),
-            "batch": _LOCAL_BATCHES,
-            "split": _SPLITS,
         },
         [
-            _STREAMING | {"gain": 3, "momentum": 0.7},
-            _STREAMING | {"gain": 7, "momentum": 0.9, "period": 40},  # the outer optimizer of the DiLoCo paper
-            _STREAMING | {"gain": 3, "momentum": 0.7, "period": 60, "fragments": 1, "delay": 0, "alpha": 0},
-            _STREAMING | {"gain": 3, "momentum": 0.7, "period": 60, "fragments": 1},
+            _STREAMING | {"gain": 3, "momentum": 0.7, "period": 20},
+            _STREAMING | _PAPER | {"period": 40},
+            _STREAMING | _MILD | {"period": 20},
         ],
     ),
 }
-PEERS = {"slow": ("diloco", "powersgd", "post-local", "ddp", "plain-ddp"), "fast": ("ddp",)}  # of each fleet
+PEERS = {"slow": ("diloco", "streaming", "powersgd", "post-local", "ddp", "plain-ddp"), "fast": ("ddp",)}  # by fleet

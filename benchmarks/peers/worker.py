@@ -41,7 +41,7 @@ def train(training: PeerTraining, address: str, images: Path) -> Outcome:
         for step, indices in enumerate(batches):
             optimizer.zero_grad()
             value = loss(wrapped, x[indices], y[indices])
-            (value * weight if step < averaged_steps else value).backward()  # type: ignore[no-untyped-call]
+            (value * weight if step < averaged_steps else value).backward()
             workload.clip(model)
             stepper.step()
             scheduler.step()
