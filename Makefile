@@ -67,8 +67,12 @@ adapters: .venv/installed
 	$(BIN)/python -m benchmarks.adapters $(CASES)
 
 # DATA is the folder of the four Fashion-MNIST files. CASES names some of the cases, and may add options.
-peers: .venv/installed
+peers: .venv/installed build/torchft
 	$(BIN)/python -m benchmarks.peers $(if $(DATA),--data '$(DATA)') $(CASES)
+
+build/torchft: benchmarks/peers/requirements.txt | .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ -r $<
+	touch $@
 
 # It downloads distilgpt2, and saves the folder build/adapter.
 lora: .venv/installed

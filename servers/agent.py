@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec import structs
 
@@ -9,7 +10,7 @@ from heteps.config.deadlines import PARK_SECONDS
 from heteps.coordinator.placement.dense import FIRST_GPU
 from heteps.errors import Fenced, HetepsError, JobEnded, LinkError, NeedsGpu
 from heteps.protocol.coordinator_client import FAREWELL_SECONDS, RETRY_SECONDS, CoordinatorClient, Wait
-from heteps.protocol.effects import Coroutine, Event, WaitFor
+from heteps.protocol.effects import Compute, Coroutine, Event, WaitFor
 from heteps.protocol.messages import commands
 from heteps.protocol.messages.commands import CommandResult
 from heteps.protocol.messages.members import Join, Joined, Leave, MemberInfo, Statistics
@@ -156,6 +157,7 @@ class ServerAgent:
         built = {}
         for spec in command.shards:
             built[spec.shard] = shard = Shard(spec, self._device)
+            yield Compute(partial(shard.changes.load_kernels, self._device))
             for section, store in enumerate(shard.stores):
                 yield from fill(self._client, command.sources, section, store)
             missing = shard.tables.take_over(old.tables for old in self.shards.primaries().values() if spec.primary)

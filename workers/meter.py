@@ -41,6 +41,10 @@ class PhaseMeter:
         self._stale_at = self._pushes
 
     @property
+    def has_pushed(self) -> bool:
+        return self._pushes > 0
+
+    @property
     def spent(self) -> tuple[float, ...]:
         """The seconds in each phase, up to the last change of phase."""
         return tuple(self._seconds)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from benchmarks.peers.workloads import WORKLOADS
 
-STEP_SECONDS = 0.015  # of a reference batch on the fastest worker
+STEP_SECONDS = 0.02  # of a reference batch on the fastest worker
 
 
 class Fleet(NamedTuple):
@@ -14,7 +14,7 @@ class Fleet(NamedTuple):
     speeds: tuple[float, ...]
     crossing: float
     seeds: int
-    search_slowdown: int  # of steps and links, so that other work on the machine hardly shows in a search's times
+    search_step_seconds: float  # links keep their crossing. With long steps, other work on the machine hardly shows
     fastest_step_seconds: float = STEP_SECONDS
 
     @property
@@ -27,7 +27,7 @@ class Fleet(NamedTuple):
         return tuple(self.fastest_step_seconds / speed for speed in self.speeds)
 
     def for_search(self) -> "Fleet":
-        return self._replace(fastest_step_seconds=self.search_slowdown * self.fastest_step_seconds)
+        return self._replace(fastest_step_seconds=self.search_step_seconds)
 
     def rates(self, workload: str) -> list[float]:
         """The bits a second of each host's link."""
@@ -35,6 +35,8 @@ class Fleet(NamedTuple):
 
 
 FLEETS = {
-    "slow": Fleet("at 10:9:5 and a crossing of 10 steps", (1.0, 0.9, 0.5), 10, seeds=3, search_slowdown=3),
-    "fast": Fleet("on 3 equal workers at a crossing of 0.1 steps", (1.0, 1.0, 1.0), 0.1, seeds=1, search_slowdown=1),
+    "slow": Fleet("at 10:9:5 and a crossing of 10 steps", (1.0, 0.9, 0.5), 10, seeds=3, search_step_seconds=0.045),
+    "fast": Fleet(
+        "on 3 equal workers at a crossing of 0.1 steps", (1.0, 1.0, 1.0), 0.1, seeds=1, search_step_seconds=0.02
+    ),
 }

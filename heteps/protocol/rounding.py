@@ -8,14 +8,15 @@ With 8 or 4 bits, a block of values is its largest magnitude as a float32, and t
 then for each value which of them it gets, and its sign. With 16 bits the values are bfloat16, and with 32 exact.
 """
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.optimizers.kernels import Floats, checksum, kernel
+from heteps.optimizers.kernels import Floats, all_finite, checksum, kernel
 from heteps.protocol.compression import BLOCK, from_bf16, to_bf16
-from heteps.protocol.memory import Buffer
+from heteps.protocol.memory import ALIGNMENT, Buffer, allocate
 
 Bits = Literal[2, 4, 8, 16, 32]
 
@@ -47,6 +48,20 @@ def replace_base(values: Buffer, base: Buffer) -> None:
 def fingerprint(bases: list[Buffer]) -> int:
     """A checksum by which the two ends find out whether their bases are the same."""
     return sum(int(checksum(base.view(np.uint32))) for base in bases) % (1 << 62)
+
+
+@cache
+def load_kernels() -> None:
+    """Load the kernels that an exchange needs, or compile them, which takes seconds.
+
+    Workers do not wait for replies, so left to the first push, that would let them drift apart for hundreds of steps.
+    """
+    values, base = allocate(ALIGNMENT), allocate(ALIGNMENT)
+    all_finite(values.view(np.uint32))
+    pack_difference(values, base, values, EXACT)
+    unpack(values, values, base, EXACT)
+    replace_base(values, base)
+    fingerprint([base])
 
 
 @kernel

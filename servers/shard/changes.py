@@ -8,11 +8,11 @@ from heteps.errors import NotFinite, ProtocolError
 from heteps.optimizers.kernels import all_finite
 from heteps.optimizers.outer import Outer
 from heteps.optimizers.staleness import Step
-from heteps.protocol.memory import Buffer, allocate
+from heteps.protocol.memory import ALIGNMENT, Buffer, allocate
 from heteps.protocol.messages.base import Context, Request
 from heteps.protocol.messages.local import PushChange
-from heteps.protocol.rounding import EXACT, Bits, fingerprint, pack_difference, packed_size, unpack
-from heteps.servers.stores.base import Store, Window
+from heteps.protocol.rounding import EXACT, Bits, fingerprint, load_kernels, pack_difference, packed_size, unpack
+from heteps.servers.stores.base import Device, Store, Window
 
 
 class Changes:
@@ -26,6 +26,14 @@ class Changes:
         self._stores = [store for store in stores if store.rule.pushed]
         self._bases: dict[str, dict[Store, Buffer]] = {}  # by worker
         self._incarnations: dict[str, int] = {}  # of those workers
+
+    def load_kernels(self, device: Device) -> None:
+        """Have the kernels ready before the first change comes, if this is a shard of local mode."""
+        if any(isinstance(store.rule, Outer) for store in self._stores):
+            load_kernels()
+            for rule in {store.rule for store in self._stores}:
+                scratch = device.store(rule, 0, ALIGNMENT, [])
+                scratch.apply(Step(0.0, 1.0, 0.0, 0.0), allocate(ALIGNMENT), allocate(ALIGNMENT))
 
     def forget(self, is_fenced: Callable[[int], bool]) -> None:
         """Free the bases of the workers that have gone."""

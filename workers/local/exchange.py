@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from heteps.errors import Fenced, Moved, NotFinite
-from heteps.protocol.effects import Coroutine, Event, WaitFor
+from heteps.protocol.effects import Compute, Coroutine, Event, WaitFor
 from heteps.protocol.messages.base import Range, Request
 from heteps.protocol.messages.local import Changed, GetSequence, PushChange
-from heteps.protocol.rounding import EXACT, Bits
+from heteps.protocol.rounding import EXACT, Bits, load_kernels
 from heteps.workers.exchange import MOST_NOT_FINITE, Update
 from heteps.workers.leases import Batch
 from heteps.workers.local.fragment import Fragment, Stage
@@ -48,6 +48,7 @@ class LocalExchange:
 
     def start(self) -> Coroutine[None]:
         session, exchange = self._session, self._exchange
+        yield Compute(load_kernels)
         links = self._worker.links
         self._pacing = Pacing(exchange.compression, links.round_seconds(self._buffers.layout.pushed_size), links.delay)
         self._lanes = lanes = Lanes(session, self._pacing, self._on_reply, self._on_change)
@@ -88,11 +89,12 @@ class LocalExchange:
         self._log.add(update, batch)
         self._has_stepped |= update.rate is not None
         self.progress.add(batch.size * update.counts if batch else update.step_examples or update.examples)
+        is_timed = meter.has_pushed  # the first push restarts the meter, which then has only microseconds of its step
         meter.pushed(update.examples, 0.0)
         phase = meter.enter(EXCHANGE)
         # Outside an epoch nothing marks a step's start, so after a collective the meter takes it for something else.
         spent, phases = meter.spent, (INPUT, COMPUTE) if batch else (INPUT, COMPUTE, OTHER)
-        seconds, self._spent = max(sum(spent[each] - self._spent[each] for each in phases), 0.0), spent
+        seconds, self._spent = max(sum(spent[each] - self._spent[each] for each in phases), 0.0) * is_timed, spent
         pacing.note_step(seconds, update.examples)
         session.statistics.pace, self.progress.share = pacing.pace, session.fleet.share
         session.statistics.activity += 1

@@ -166,3 +166,37 @@ def test_a_first_step_that_compiles_is_left_out_of_the_pace():
     for seconds in (5.0, 0.01, 0.012):
         pacing.note_step(seconds, 32)
     assert pacing.pace.step_seconds == pytest.approx(0.011)
+
+
+def test_no_kernel_is_loaded_once_training_has_begun(commands):
+    """That would hold up the first replies for seconds, while the workers step on and drift apart."""
+    script = """
+import numba, numpy as np, heteps
+from heteps.workers.local.pacing import Pacing
+
+Pacing.due = lambda self, seconds, fleet, fragments: fragments
+with heteps.Client() as client:
+    client.declare({"w": np.zeros(4096)}, mode="local")
+    loaded, stock = [], numba.core.dispatcher.Dispatcher.compile
+    numba.core.dispatcher.Dispatcher.compile = lambda self, *a: (loaded.append(self.__name__), stock(self, *a))[1]
+    client._local[0].stage = client._local[0].step = lambda *arguments: None  # the worker's own optimizer
+    for _ in client.batches(320):
+        client.push({"w": np.ones(4096)})
+    client.pull()
+print(loaded)
+"""
+    command = commands.python("-c", script, env={"HETEPS_COMPRESSION": "int8"})
+    command.succeed()
+    assert command.out == "[]\n"
+
+
+def test_a_worker_reports_no_pace_that_is_faster_than_its_steps():
+    """Its share would be far too large, and the others' schedules would run ahead."""
+    with Client() as client:
+        client.declare(ZEROS, mode="local")
+        paces = []
+        for _ in client.batches(160):
+            time.sleep(0.01)
+            client.push(ONES)
+            paces.append(client._connection.session.statistics.pace)
+    assert paces[-1] and all(pace.step_seconds >= 0.01 for pace in paces if pace)
