@@ -1,6 +1,6 @@
 # An image for `heteps render`, with heteps and two examples. Build yours from it, and copy your script to /app.
 FROM python:3.11-slim AS build
-# Such as "tensorflow,cuda"; or empty, for the NumPy client alone.
+# Such as "torch" or "tensorflow,cuda"; or empty, for the NumPy client alone.
 ARG EXTRAS=tensorflow
 WORKDIR /source
 COPY pyproject.toml README.md ./
