@@ -26,7 +26,7 @@ def __getattr__(name: str) -> object:
     if name in ("testing", "torch", "jax"):  # the last two are not in `__all__`, since each needs its framework
         return import_module(f"heteps.{name}")
     if name in ("Strategy", "Embedding"):
-        installed = import_module("heteps.workers.keras_backends.installed")
+        installed = import_module("heteps.config.installed")
         if lacking := installed.lacking():
             raise ImportError(f"heteps.{name} needs {lacking} heteps.Client needs only NumPy.")
         return getattr(import_module("heteps.strategy" if name == "Strategy" else installed.embedding_module()), name)

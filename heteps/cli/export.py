@@ -13,12 +13,12 @@ import numpy as np
 from typer import Argument, Option
 
 from heteps.cli.options import check_model
+from heteps.config import installed
 from heteps.coordinator import saved_job
 from heteps.errors import HetepsError
 from heteps.servers.checkpoints import disk, series
 from heteps.servers.checkpoints.checkpoint import Checkpoint
 from heteps.servers.checkpoints.weights import write_weights
-from heteps.workers.keras_backends import installed
 
 
 def export(

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from heteps import optimizers
 from heteps.cli import options
+from heteps.config import installed
 from heteps.errors import HetepsError, Unsupported, listed
 from heteps.prediction import safetensors_file
 from heteps.protocol.layout import Variable
 from heteps.tables.spec import Table
-from heteps.workers.keras_backends import installed
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 

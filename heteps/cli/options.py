@@ -10,13 +10,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from heteps.config import cluster, settings
+from heteps.config import cluster, installed, settings
 from heteps.config.cluster import MAX_REPLICAS, Cluster
 from heteps.config.deadlines import DEFAULT_SILENCE, Deadlines
 from heteps.config.job import CHECKPOINT_SECONDS, JobConfig
 from heteps.errors import HetepsError
 from heteps.schedulers.task import SchedulerTask
-from heteps.workers.keras_backends import installed
 
 _LINGER_SECONDS = 15.0
 

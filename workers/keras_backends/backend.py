@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heteps.config import devices
+from heteps.config.installed import FRAMEWORKS
 from heteps.errors import Unsupported
 from heteps.optimizers.kernels import Floats
 from heteps.tables.spec import Table
@@ -23,7 +24,6 @@ from heteps.workers.keras.backend import LocalStep
 from heteps.workers.keras.binding import VariableBinding
 from heteps.workers.keras.sources import Source
 from heteps.workers.keras.variables import SharedVariable
-from heteps.workers.keras_backends.installed import FRAMEWORKS
 from heteps.workers.keras_backends.refusals import refusal
 from heteps.workers.rows import FirstRows
 

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import keras
 
+from heteps.config.installed import FRAMEWORKS
 from heteps.errors import Unsupported
-from heteps.workers.keras_backends.installed import FRAMEWORKS
 
 
 def refusal(what: str, remedy: str) -> Unsupported:

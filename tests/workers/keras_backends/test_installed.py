@@ -8,7 +8,7 @@ import pytest
 
 import heteps
 from heteps.cli.options import check_model
-from heteps.workers.keras_backends import installed
+from heteps.config import installed
 
 
 @pytest.fixture
