@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from heteps import optimizers
 from heteps.config.arguments import number, whole
 from heteps.errors import HetepsError
-from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.training import EpochSignature, ModelSignature, Payload
 from heteps.workers import streams
 from heteps.workers.arrays import NamedArrays, Weights
@@ -24,7 +23,7 @@ from heteps.workers.local.replica import FlatReplica
 from heteps.workers.local.trainer import LocalTrainer
 from heteps.workers.local.variables import for_mode
 from heteps.workers.modes import checked_mode
-from heteps.workers.trainer import Learner, Trainer
+from heteps.workers.trainer import ScriptLearner, Trainer
 
 
 class Ranked:
@@ -73,26 +72,13 @@ class Ranked:
         """Leave the epoch that the script has broken out of, if any."""
 
 
-class _ScriptLearner(Learner):
-    """The learner of a script that computes its own gradients. Each is staged before the trainer asks for the step."""
-
-    update: Update
-
-    def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
-        yield from ()
-        return self.update
-
-    def undo_step(self) -> bool:
-        return False
-
-
 class NumpyClient(Ranked):
     """A worker for a script that declares arrays, and pulls and pushes them itself. One thread at a time may use it."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._run, self._exchange = connection, connection.run, connection.worker.exchange
         self._arrays: NamedArrays | None = None
-        self._learner = _ScriptLearner()
+        self._learner = ScriptLearner()
         self._local: tuple[FlatReplica, LocalExchange] | None = None
         self._batch: Batch | None = None  # yielded and not yet pushed
         self._epoch: Epoch | None = None  # the one that `batches` is going through

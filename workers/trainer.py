@@ -63,6 +63,19 @@ class Learner(ABC):
         return False
 
 
+class ScriptLearner(Learner):
+    """The learner of a script that makes its own steps. Each one's `update` is set before the trainer asks for it."""
+
+    update: Update
+
+    def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
+        yield from ()
+        return self.update
+
+    def undo_step(self) -> bool:
+        return False
+
+
 class Trainer:
     """One worker's loop over the epochs of one declared model: lease examples, compute a step, and push it.
 

@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -29,24 +29,24 @@ _IS_PLAIN = "heteps_is_plain"  # of an optimizer: whether it is known to train n
 _workers = 1
 
 
-@contextmanager
-def entered(strategy: Any) -> Iterator[None]:
+def entered(strategy: Any) -> AbstractContextManager[None]:
     """Give the models that are made meanwhile to this strategy."""
-    before, _current.strategy = _current.strategy, strategy
-    try:
-        yield
-    finally:
-        _current.strategy = before
+    return _within("strategy", strategy)
+
+
+def updating_with(updater: Updater) -> AbstractContextManager[None]:
+    """Give every optimizer's update on this thread to `updater`."""
+    return _within("updater", updater)
 
 
 @contextmanager
-def updating_with(updater: Updater) -> Iterator[None]:
-    """Give every optimizer's update on this thread to `updater`."""
-    before, _current.updater = _current.updater, updater
+def _within(name: str, value: Any) -> Iterator[None]:
+    before = getattr(_current, name)
+    setattr(_current, name, value)
     try:
         yield
     finally:
-        _current.updater = before
+        setattr(_current, name, before)
 
 
 def strategy_of(model: Any) -> Any:

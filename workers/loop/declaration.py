@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from heteps.errors import HetepsError, Unsupported
 from heteps.optimizers.outer import Average
 from heteps.optimizers.plain import AddDelta, Frozen
-from heteps.protocol.layout import Layout, Variable
+from heteps.protocol.layout import Variable
 from heteps.protocol.messages.training import Batching, Mode, ModelSignature
 from heteps.workers.connection import Connection
 from heteps.workers.local.choice import Requirement, choose
@@ -131,7 +131,7 @@ class Declaration:
         if last and is_current and (last.variables, last.reference, last.batches) == (variables, reference, batches):
             return False
         buffers = self._connection.allocate(variables)
-        size, required = Layout(variables).pushed_size, Requirement("local", self._why_local)
+        size, required = buffers.layout.pushed_size, Requirement("local", self._why_local)
         signature = ModelSignature(variables, reference, self._run(choose(worker, self._mode, size, required)), batches)
         model.buffers, self._signature = buffers, None
         model.store(range(len(variables)))

@@ -23,7 +23,7 @@ from heteps.workers.loop.means import Means, as_float
 from heteps.workers.loop.model import Model
 from heteps.workers.loop.schedule import Schedule, Tally
 from heteps.workers.meter import COMPUTE, INPUT
-from heteps.workers.trainer import Learner, Loaded
+from heteps.workers.trainer import Loaded, ScriptLearner
 
 Schedules = Mapping[Schedule, Callable[[int], None]]  # each with what makes so many of its steps
 
@@ -32,17 +32,11 @@ _STOP_ALIKE = "To stop after so many steps, compare `strategy.iterations`, and a
 _log = logging.getLogger("heteps")
 
 
-class _FinishedStep(Learner):
-    """The learner of a script that has already made the step when the trainer asks for it."""
-
-    update: Update
+class _FinishedStep(ScriptLearner):
+    """A script's learner whose batches may have fewer examples than positions, or none."""
 
     def load_batch(self, batch: Batch) -> Loaded:
         return Loaded(batch.size, self.update.examples)
-
-    def step(self, batch: Batch, iteration: int) -> Coroutine[Update]:
-        yield from ()
-        return self.update
 
 
 @dataclass

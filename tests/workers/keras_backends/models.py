@@ -1,10 +1,10 @@
 """Small models and data for either back end, and the comparison with plain Keras."""
 
-from contextlib import nullcontext
-
 import keras
 import numpy as np
 from keras import layers, ops
+
+from tests.support.plain_keras import assert_same, both
 
 X = np.random.RandomState(0).normal(size=(64, 12)).astype("float32")
 Y = X[:, :3].argmax(axis=1)
@@ -26,21 +26,8 @@ def fit(model, *data, **arguments):
 
 def assert_trains_like_keras(strategy, build, train=fit):
     """Returns plain Keras's model and heteps's, built from one seed and trained by `train`."""
-    models = []
-    for scope in (nullcontext(), strategy.scope()):
-        keras.utils.set_random_seed(1)
-        with scope:
-            models.append(build())
-        train(models[-1])
-    plain, ours = models
-    for expected, found in zip(plain.weights, ours.weights, strict=True):
-        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5, rtol=0, err_msg=found.path)
-    for expected, found in zip(plain.optimizer.variables, ours.optimizer.variables, strict=True):
-        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5, rtol=1e-4, err_msg=found.path)
-    assert ours.history.epoch == plain.history.epoch
-    assert ours.history.history.keys() == plain.history.history.keys()
-    for name, expected in plain.history.history.items():
-        np.testing.assert_allclose(ours.history.history[name], expected, atol=1e-5, err_msg=name)
+    plain, ours = both(strategy, build, train)
+    assert_same(plain, ours)
     return plain, ours
 
 
