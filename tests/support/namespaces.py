@@ -76,7 +76,8 @@ class Machine:
     def __init__(self, name: str, number: int, packet_bytes: int) -> None:
         self.name, self.address, self.port = name, f"10.77.{number // 250}.{number % 250 + 1}", f"port{number}"
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", 'hostname "$0" && echo && exec cat', name]
-        self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # It ends when its input does. In a session of its own, Ctrl-C cannot take the device away before `close`.
+        self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         if not (self._holder.stdout and self._holder.stdout.readline()):
             raise _refusal(f"`unshare` has made none for {name}")
         self.inside = ["nsenter", f"--target={self._holder.pid}", "--net", "--uts", "--mount", "--wd=."]

@@ -13,6 +13,7 @@ from heteps.config.job import JobConfig
 from heteps.protocol.status import to_dict
 from heteps.servers.server import Server, ServerOptions
 from heteps.transport.threads import DaemonExecutor
+from heteps.workers import randomness
 from tests.support.commands import DEADLINE
 
 T = TypeVar("T")
@@ -60,6 +61,8 @@ def job(shares: Sequence[int] = (1,), batches: Sequence[int | None] = (None,), *
         }
     )
     with ExitStack() as stack:
+        # Workers in threads put back each other's states of the global generators, which would reach later tests.
+        stack.callback(randomness.restore, randomness.states())
         first = stack.enter_context(
             Server(ANY_PORT, DEADLINE, JobConfig(cluster, Deadlines(DEADLINE)), ServerOptions("s0-0"))
         )
