@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from heteps.config import devices
 from heteps.config.arguments import whole
 from heteps.errors import HetepsError
 from heteps.workers.client import NumpyClient
 from heteps.workers.jax.data import ArrayData
+from heteps.workers.jax.gpu import keep_to_own_gpu
 from heteps.workers.jax.model import TreeModel
 from heteps.workers.jax.schedules import Counters
 from heteps.workers.loop.strategy import LoopStrategy
@@ -33,8 +33,7 @@ class JaxStrategy(LoopStrategy):
         self._model.frozen, self._model.statistics = _keys("frozen", frozen), _keys("statistics", statistics)
         super().__init__(connect, self._model, "JAX", mode, correction)
         self._epochs = 0
-        if (places := devices.own_among_shared_gpus()) and places[0] < jax.local_device_count():
-            jax.config.update("jax_default_device", jax.local_devices()[places[0]])
+        keep_to_own_gpu()
 
     def epoch(
         self,

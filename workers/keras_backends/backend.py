@@ -10,7 +10,6 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from heteps.config import devices
 from heteps.config.installed import FRAMEWORKS
 from heteps.errors import Unsupported
 from heteps.optimizers.kernels import Floats
@@ -101,8 +100,8 @@ class LocalBackend(ABC):
     def bind(self, shared: Sequence[SharedVariable], buffers: Buffers) -> VariableBinding: ...
 
     @abstractmethod
-    def _use_gpu(self, place: int) -> None:
-        """Make that GPU the default device, unless the script has chosen one."""
+    def keep_to_own_gpu(self) -> None:
+        """Among GPUs that it shares, make this worker's the default device, unless the script has chosen one."""
 
     @property
     def only_local(self) -> str:
@@ -114,11 +113,6 @@ class LocalBackend(ABC):
             raise Unsupported(
                 f"keras.distribution.{type(distribution).__name__}", "Leave it out, and start a worker for each device."
             )
-
-    def keep_to_own_gpu(self) -> None:
-        """Among GPUs that it shares, the framework would put every worker on the first."""
-        if places := devices.own_among_shared_gpus():
-            self._use_gpu(places[0])
 
     def view(self, value: Any) -> NDArray[Any] | None:
         return view(value)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from heteps.errors import Unsupported
 from heteps.optimizers.kernels import Floats
 from heteps.workers.buffers import Buffers
+from heteps.workers.jax import gpu
 from heteps.workers.keras import logs, private
 from heteps.workers.keras.sources import Arrays, Source
 from heteps.workers.keras.variables import SharedVariable
@@ -152,7 +153,5 @@ class JaxBackend(LocalBackend):
         if keras.config.is_nnx_enabled():
             raise Unsupported("Keras's NNX integration", "Set KERAS_NNX_ENABLED=false, or use heteps.jax.")
 
-    def _use_gpu(self, place: int) -> None:
-        every = jax.local_devices()
-        if place < len(every) and jax.default_backend() != "cpu" and jax.default_device.value is None:
-            jax.config.update("jax_default_device", every[place])
+    def keep_to_own_gpu(self) -> None:
+        gpu.keep_to_own_gpu()

@@ -22,6 +22,7 @@ from heteps.workers.keras_backends import scope
 from heteps.workers.keras_backends.backend import CopyingBinding, LocalBackend, view
 from heteps.workers.keras_backends.data_loader import LoaderSource
 from heteps.workers.keras_backends.optimizers import ShiftedOptimizers, held_by, update_shifted
+from heteps.workers.torch import gpu
 
 
 class TorchBinding(CopyingBinding):
@@ -207,6 +208,5 @@ class TorchBackend(LocalBackend):
                 "Leave out `init_process_group`.",
             )
 
-    def _use_gpu(self, place: int) -> None:
-        if place < torch.cuda.device_count() and not torch.cuda.current_device():
-            torch.cuda.set_device(place)
+    def keep_to_own_gpu(self) -> None:
+        gpu.keep_to_own_gpu()

@@ -5,18 +5,17 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from heteps.config import devices
 from heteps.errors import HetepsError, Unsupported
 from heteps.protocol.messages.training import Batching
 from heteps.workers.client import NumpyClient
 from heteps.workers.loop.strategy import LoopStrategy
 from heteps.workers.torch import discovery
+from heteps.workers.torch.gpu import keep_to_own_gpu
 from heteps.workers.torch.loader import LoaderData, PreparedLoader
 from heteps.workers.torch.model import TorchModel
 from heteps.workers.torch.schedulers import Schedulers
@@ -33,8 +32,7 @@ class TorchStrategy(LoopStrategy):
         self._reference: int | None = None  # the batch size of the model's first loader
         self._can_cut = True  # the batches of all its loaders
         self._prepared_at = 0  # the job's iterations when the model was
-        if (places := devices.own_among_shared_gpus()) and places[0] < torch.cuda.device_count():
-            torch.cuda.set_device(places[0])  # or "cuda" would be the same GPU on every worker of this machine
+        keep_to_own_gpu()
 
     def prepare(self, *objects: Any) -> Any:
         """Make modules, optimizers, DataLoaders and schedulers work across the job, and return them in that order.
