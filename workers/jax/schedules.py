@@ -12,6 +12,8 @@ from heteps.workers.loop.schedule import Schedule
 
 # The states whose `count` is given to a schedule. Others, such as Adam's, must go on counting this worker's steps.
 _SCHEDULED = ("ScaleByScheduleState", "WrappedScheduleState", "WeightDecaySchedule")
+_SCHEDULE_FREE = "ScheduleFreeState"
+_COUNTER = object()  # which marks the place of one
 _STEADY = 2  # steps in a row that add 1, after which a counter is no longer read: that waits for the device
 
 
@@ -20,33 +22,42 @@ class Counters:
 
     def __init__(self, model: TreeModel, loop: Loop) -> None:
         self._model, self._loop = model, loop
-        nodes = jax.tree.leaves(model.state, _is_known)
-        if any(type(node).__name__ == "ScheduleFreeState" for node in nodes):
-            raise Unsupported("optax's schedule_free", "It computes the weights from its own state. Use adamw.")
-        self._counts = [int(node.count) for node in nodes if _is_scheduled(node)]
+        self._structure: Any = jax.tree.structure(None)  # of the state
+        self._positions: list[int] = []  # of the counters, among its leaves
+        leaves = self._leaves()
+        self._counts = [int(leaves[position]) for position in self._positions]
         self._steady = [0] * len(self._counts)
         self.followed = {Schedule(): partial(self._advance, number) for number in range(len(self._counts))}
 
     def after_step(self) -> None:
-        nodes = (node for node in jax.tree.leaves(self._model.state, _is_known) if _is_scheduled(node))
-        for number, (schedule, node) in enumerate(zip(self.followed, nodes, strict=True)):
-            calls = 1 if self._steady[number] >= _STEADY else int(node.count) - self._counts[number]
+        for number, schedule in enumerate(self.followed):
+            is_steady = self._steady[number] >= _STEADY
+            calls = 1 if is_steady else int(self._leaves()[self._positions[number]]) - self._counts[number]
             self._steady[number] = self._steady[number] + 1 if calls == 1 else 0
             self._counts[number] += calls
             self._advance(number, sum(self._loop.schedule_steps(schedule) for _ in range(calls)) - calls)
 
     def _advance(self, number: int, steps: int) -> None:
         if steps:
-            nodes, structure = jax.tree.flatten(self._model.state, _is_known)
-            position = [index for index, node in enumerate(nodes) if _is_scheduled(node)][number]
-            nodes[position] = nodes[position]._replace(count=nodes[position].count + steps)
-            self._model.state = jax.tree.unflatten(structure, nodes)
+            leaves = self._leaves()
+            leaves[self._positions[number]] = leaves[self._positions[number]] + steps
+            self._model.state = self._structure.unflatten(leaves)
             self._counts[number] += steps
 
+    def _leaves(self) -> list[Any]:
+        """The state's leaves. Finding the counters among them is slow, so it is done only for a new structure."""
+        leaves, structure = jax.tree.flatten(self._model.state)
+        if structure != self._structure:
+            marked = jax.tree.leaves(jax.tree.map(_marked, self._model.state, is_leaf=_is_known))
+            self._structure, self._positions = structure, [n for n, leaf in enumerate(marked) if leaf is _COUNTER]
+        return leaves
 
-def _is_scheduled(node: Any) -> bool:
-    return type(node).__name__ in _SCHEDULED
+
+def _marked(node: Any) -> Any:
+    if type(node).__name__ == _SCHEDULE_FREE:
+        raise Unsupported("optax's schedule_free", "It computes the weights from its own state. Use adamw.")
+    return node._replace(count=_COUNTER) if _is_known(node) else node
 
 
 def _is_known(node: Any) -> bool:
-    return _is_scheduled(node) or type(node).__name__ == "ScheduleFreeState"
+    return type(node).__name__ in (*_SCHEDULED, _SCHEDULE_FREE)
