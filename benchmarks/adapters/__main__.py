@@ -1,10 +1,10 @@
 """The program of the adapters benchmark: `python -m benchmarks.adapters [CASE...]`. A missed goal fails it."""
 
 import sys
-from statistics import median
 from typing import Annotated
 
 import msgspec
+import numpy as np
 import typer
 
 from benchmarks import program
@@ -29,11 +29,12 @@ def measure(case: Case) -> Report:
         for command in (*workers, server):
             command.succeed(_SECONDS)
         outcome = msgspec.json.decode(workers[0].out.splitlines()[-1], type=Outcome)
-    speed = median(plain / own for plain, own in zip(outcome.plain[1:], outcome.heteps[1:], strict=True))
+    lower, speed, upper = np.percentile(np.divide(outcome.plain[1:], outcome.heteps[1:]), [25, 50, 75]).tolist()
     rows = [["", "Examples a second, in each epoch"]]
     for side, times in ("Plain", outcome.plain), ("Through heteps", outcome.heteps):
         rows.append([side, ", ".join(f"{1 / seconds:,.0f}" for seconds in times)])
-    targets = [Target(f"Of the plain speed: at least {case.goal:.0%}", f"{speed:.1%}", speed >= case.goal)]
+    measured = f"{speed:.1%}, with quartiles of {lower:.1%} and {upper:.1%}"
+    targets = [Target(f"Of the plain speed: at least {case.goal:.0%}", measured, speed >= case.goal)]
     if case.device == "cpu" and not case.partner:  # a GPU's own runs differ by more
         aim, found = f"Difference of any weight: at most {MOST_DIFFERENCE:g}", outcome.difference
         targets.append(Target(aim, f"{found:.1e}", found <= MOST_DIFFERENCE))

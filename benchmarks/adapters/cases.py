@@ -18,7 +18,7 @@ class Case(Struct, frozen=True):
     side: int = 224
     device: str = "cpu"
     partner: bool = False  # whether a second worker, which only waits and moves its weights, gives it changes to merge
-    epochs: int = 4  # of each side. The first is not timed
+    epochs: int = 16  # of each side. The first is not timed. On a shared CPU, two epochs differ by up to a fifth
 
 
 class Outcome(Struct):
@@ -37,7 +37,7 @@ CASES = {
     "jax": Case("JAX with optax", "jax_script", 300),
     "keras-torch": Case("Keras on PyTorch", "keras_script", 300, backend="torch"),
     "keras-jax": Case("Keras on JAX", "keras_script", 300, backend="jax"),
-    "resnet": Case("ResNet-50", "torch_script", 200, goal=0.92, resnet=True, device="cuda"),
+    "resnet": Case("ResNet-50", "torch_script", 200, goal=0.92, resnet=True, device="cuda", epochs=4),
     "resnet-merging": Case(
         "ResNet-50, merging another worker's changes",
         "torch_script",
@@ -47,5 +47,6 @@ CASES = {
         resnet=True,
         device="cuda",
         partner=True,
+        epochs=4,
     ),
 }
