@@ -15,6 +15,8 @@ from tests.support.commands import ROOT, output_of, temporary_commands
 
 MOST_DIFFERENCE = 1e-5
 _SECONDS = 1800  # far above what any run takes
+# glibc would return a step's temporaries to the system. Their page faults take a fifth of the time, and vary widely.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def measure(case: Case) -> Report:
@@ -23,7 +25,7 @@ def measure(case: Case) -> Report:
         count = 1 + case.partner
         server = commands.heteps("server", "--listen=127.0.0.1:0", f"--workers={count}", "--linger=0")
         env = {"HETEPS_ADDRESS": server.address, "PYTHONPATH": str(ROOT), "KERAS_BACKEND": case.backend}
-        env |= {"OMP_NUM_THREADS": "1"}  # the server has a core of its own, as it would on another machine
+        env |= _KEEP_MEMORY | {"OMP_NUM_THREADS": "1"}  # the server has a core of its own, as on another machine
         arguments = "-m", "benchmarks.adapters.script", msgspec.json.encode(case).decode()
         workers = [commands.python(*arguments, env=env | {"HETEPS_NAME": f"worker-{n}"}) for n in range(count)]
         for command in (*workers, server):
