@@ -88,6 +88,10 @@ class Epoch:
             self._seconds.append(now - self._started)
             self._started = None
 
+    def skip_timing(self) -> None:
+        """Leave the step in hand out of the times."""
+        self._started = None
+
     def request(self) -> RequestLease | None:
         """What to ask of the coordinator, if the lease has no more to give.
 

@@ -86,6 +86,7 @@ class Trainer:
         self._worker, self._session, self._exchange, self._learner = worker, worker.session, worker.exchange, learner
         self.iterations = iterations  # of the job, in reference batches, before the open epoch
         self._step_seconds: float | None = None
+        self._fill = 1.0  # the examples for each position of the last batch
         self._sum = PartialSum(self._exchange, learner.accumulator) if learner.accumulator else None
         self._outdated = False  # whether the worker's weights must be pulled before its next step
 
@@ -154,6 +155,8 @@ class Trainer:
             epoch.end_at(batch.round[0] if batch.round else batch.start)
             return
         batch = epoch.shortened(batch, loaded.positions) if loaded else epoch.with_rest(batch)
+        if loaded and batch.full:
+            self._note_fill(epoch, loaded.examples / batch.size)
         if loaded and loaded.inexact:
             batch = batch._replace(inexact=loaded.inexact)
         if not (loaded and loaded.examples):
@@ -173,6 +176,15 @@ class Trainer:
             epoch.stop = True
         else:
             epoch.stop |= learner.end_step(batch, failed=False)
+
+    def _note_fill(self, epoch: Epoch, fill: float) -> None:
+        """Leave a step untimed if its batch holds fewer examples than the one before, as a dataset's last may.
+
+        This worker would seem faster than it is, and so the others slow.
+        """
+        if fill < self._fill:
+            epoch.skip_timing()
+        self._fill = fill
 
     def _step(self, batch: Batch) -> Coroutine[None]:
         """A gradient that is not finite is computed again on the true weights, a few times at most."""

@@ -13,6 +13,7 @@ from heteps.protocol.messages.leases import Reach
 from heteps.protocol.status import Status
 from heteps.testing import Fault, SimulatedCluster
 from heteps.testing.script import Script
+from heteps.workers.trainer import Loaded
 from tests.support.counting import assert_counted
 from tests.support.scripted_jobs import (
     FILE,
@@ -238,6 +239,46 @@ def test_a_lease_is_taken_over_only_by_a_worker_whose_data_can_go_back_to_it(reo
     found, job = scripted(Sequential, 120, 100, epochs=1)
     went_back = [a.start > b.start for worker in job.workers for a, b in pairwise(worker.batches)]
     assert (sum(went_back), found[0] < longest) == (reopens, True)
+
+
+class SmallBatches(CountingLearner):
+    """A counting learner whose batches of 8 positions hold so many examples each, as those of a data loader may."""
+
+    def __init__(self, worker, sizes):
+        super().__init__(worker)
+        self.sizes = sizes
+
+    def indices(self, batch):
+        first = sum(self.sizes[: batch.start // 8])
+        return range(first, first + self.sizes[batch.start // 8])
+
+    def load_batch(self, batch):
+        return Loaded(batch.size, len(self.indices(batch)))
+
+
+def slowdowns(sizes, ratio):
+    """Of two workers with steps so long that each lease is one batch, after two epochs."""
+
+    def script(worker):
+        yield from worker.declare(learner=SmallBatches(worker, sizes))
+        results = []
+        for _ in range(2):
+            results.append(((yield from worker.epoch(8 * len(sizes), nominal=True)), (yield from worker.counts())))
+        return results
+
+    job = ScriptedJob(cluster(w={"replicas": 2, "batch_size": 8})).start_servers()
+    for index, factor in enumerate([1, ratio]):
+        job.worker(f"w-{index}", script, seconds_per_example=factor * 0.6 / sizes[0])
+    return [worker["slowdown"] for worker in assert_exactly_once(job, job.workers[0], sum(sizes))["workers"]]
+
+
+@pytest.mark.parametrize("full", [9, 10])
+def test_a_short_last_batch_makes_nobody_slow(full):
+    assert slowdowns([8] * full + [1], 1) == [None, None]
+
+
+def test_a_slow_worker_is_found_where_every_batch_is_short():
+    assert slowdowns([4] * 20, 4) == [None, pytest.approx(4, rel=0.05)]
 
 
 def test_an_example_that_is_slow_on_every_worker_is_taken_over_once():
