@@ -316,6 +316,19 @@ class ScriptedJob:
         return self.random.expovariate(1 / self.latency)
 
 
+def epochs_of(learner, examples, epochs=1, *, reference=8, **signature):
+    """A script that returns each epoch's result and the counts after it. `learner` makes one for a worker."""
+
+    def script(worker):
+        yield from worker.declare(reference=reference, learner=learner(worker))
+        history = []
+        for _ in range(epochs):
+            history.append(((yield from worker.epoch(examples, **signature)), (yield from worker.counts())))
+        return history
+
+    return script
+
+
 def start(script, seed=0, duplicates=0.0, names=NAMES):
     """A job of the `UNEQUAL` cluster, in which these of its workers run the script."""
     job = ScriptedJob(UNEQUAL, seed, duplicates).start_servers()

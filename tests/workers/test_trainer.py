@@ -26,6 +26,7 @@ from tests.support.scripted_jobs import (
     StreamLearner,
     assert_exactly_once,
     cluster,
+    epochs_of,
     start,
 )
 
@@ -71,19 +72,6 @@ class Recording(CountingLearner):
     def _applied(self):
         """The examples that the worker's weights hold."""
         return int(self.worker.buffers.weights[0][0].sum())
-
-
-def epochs_of(learner, examples, epochs=1, **signature):
-    """A script. `learner` makes one for a worker."""
-
-    def script(worker):
-        yield from worker.declare(learner=learner(worker))
-        history = []
-        for _ in range(epochs):
-            history.append(((yield from worker.epoch(examples, **signature)), (yield from worker.counts())))
-        return history
-
-    return script
 
 
 def alone(script):

@@ -23,6 +23,7 @@ from tests.support.scripted_jobs import (
     StreamLearner,
     assert_exactly_once,
     cluster,
+    epochs_of,
 )
 from tests.support.simulated_jobs import BATCH, COPIES, count, regression
 
@@ -198,14 +199,7 @@ def test_the_status_names_it():
 
 def scripted(learner, size, ratio, epochs=3, seconds=0.02, **signature):
     """The seconds of each epoch, with two usual workers and, given a `ratio`, a slow one."""
-
-    def script(worker):
-        yield from worker.declare(reference=2, learner=learner(worker))
-        results = []
-        for _ in range(epochs):
-            results.append(((yield from worker.epoch(size, **signature)), (yield from worker.counts())))
-        return results
-
+    script = epochs_of(learner, size, epochs, reference=2, **signature)
     job = ScriptedJob(cluster(w={"replicas": 2 + bool(ratio), "batch_size": 2})).start_servers()
     job.latency = 0.0002
     for index, factor in enumerate([1, 1, ratio] if ratio else [1, 1]):
@@ -258,14 +252,7 @@ class SmallBatches(CountingLearner):
 
 def slowdowns(sizes, ratio):
     """Of two workers with steps so long that each lease is one batch, after two epochs."""
-
-    def script(worker):
-        yield from worker.declare(learner=SmallBatches(worker, sizes))
-        results = []
-        for _ in range(2):
-            results.append(((yield from worker.epoch(8 * len(sizes), nominal=True)), (yield from worker.counts())))
-        return results
-
+    script = epochs_of(lambda worker: SmallBatches(worker, sizes), 8 * len(sizes), 2, nominal=True)
     job = ScriptedJob(cluster(w={"replicas": 2, "batch_size": 8})).start_servers()
     for index, factor in enumerate([1, ratio]):
         job.worker(f"w-{index}", script, seconds_per_example=factor * 0.6 / sizes[0])
