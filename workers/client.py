@@ -16,13 +16,14 @@ from heteps.workers.arrays import NamedArrays, Weights
 from heteps.workers.connection import Connection
 from heteps.workers.evaluator import Evaluator
 from heteps.workers.exchange import Stager, Update
-from heteps.workers.leases import Batch, Epoch, order
+from heteps.workers.leases import Batch, Epoch
 from heteps.workers.local.choice import choose
 from heteps.workers.local.exchange import LocalExchange
 from heteps.workers.local.replica import FlatReplica
 from heteps.workers.local.trainer import LocalTrainer
 from heteps.workers.local.variables import for_mode
 from heteps.workers.modes import checked_mode
+from heteps.workers.order import Permutation
 from heteps.workers.trainer import ScriptLearner, Trainer
 
 
@@ -185,7 +186,7 @@ class NumpyClient(Ranked):
         signature, self._epochs = EpochSignature(examples, self._epochs, shuffle=shuffle), self._epochs + 1
         self._epoch = epoch = self._run(self._trainer.open_epoch(signature, random.getrandbits(32)))
         try:
-            indices = order(examples, epoch.seed, shuffle=shuffle)
+            indices = Permutation(examples, epoch.seed, shuffle=shuffle, listed=epoch.listed)
             while batch := self._run(self._trainer.next_batch(epoch)):
                 self._batch = batch
                 yield indices[batch.start : batch.stop]

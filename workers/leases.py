@@ -3,9 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from heteps.protocol.messages.base import Range
 from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
 from heteps.protocol.messages.training import Broadcast, EpochSignature
@@ -42,6 +39,7 @@ class Epoch:
         self, signature: EpochSignature, opened: Broadcast, step_seconds: float | None, incarnation: int
     ) -> None:
         self.signature, self.number, self.seed = signature, opened.epoch, opened.chief.seed
+        self.listed = opened.chief.listed
         self.same_order = opened.same_order  # whether all workers' data begins alike
         self.incarnation = incarnation
         self.step_seconds = step_seconds  # the last measure of it, if there is one
@@ -153,8 +151,3 @@ class Epoch:
         """The batch, stretched over what is left of the lease: a file has ended."""
         self._next, self._started = self.lease_end, None
         return batch._replace(stop=self._next)
-
-
-def order(examples: int, seed: int, *, shuffle: bool) -> NDArray[np.intp]:
-    """The example at each position. RandomState, unlike Generator, gives the same in every version of NumPy."""
-    return np.random.RandomState(seed).permutation(examples) if shuffle else np.arange(examples)

@@ -18,7 +18,7 @@ from heteps.optimizers.staleness import FIRST_MEMORY_LAGS
 from heteps.protocol.messages.commands import ShardState
 from heteps.protocol.messages.training import EpochSignature
 
-VERSION = 2
+VERSION = 3
 _FIXED_MEMORY_LAGS = 10
 
 
@@ -47,11 +47,13 @@ def save(job: Job, shard: ShardState) -> bytes:
 def load(name: str, content: bytes) -> SavedJob:
     try:
         plain = msgpack.decode(content, type=dict[str, Any])
-        if plain.get("version") not in (1, VERSION):
+        if plain.get("version") not in range(1, VERSION + 1):
             raise HetepsError(f"{name} was written by a later heteps. Install that release, or give another folder.")
         for clock in plain["shard"].get("clocks", ()):  # one without the key had a fixed extra memory
             clock.setdefault("grown", (_FIXED_MEMORY_LAGS - FIRST_MEMORY_LAGS) * clock["lag"])
-        return msgspec.convert(_from_version_1(plain) if plain["version"] == 1 else plain, SavedJob)
+        for migrate in (_from_version_1, _from_version_2)[plain["version"] - 1 :]:
+            plain = migrate(plain)
+        return msgspec.convert(plain, SavedJob)
     except (msgspec.DecodeError, KeyError, TypeError, AttributeError) as error:
         raise HetepsError(f"{name} holds no job that heteps can resume ({error}). Give another folder.") from None
 
@@ -115,6 +117,14 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         call["broadcast"] = opening | {"chief": chief, "epoch": opening.get("pass", 0)}
     epochs = [epoch | {"collective": epoch["call"]} for epoch in saved["passes"]]
     return saved | {"collectives": saved["calls"], "epochs": epochs}
+
+
+def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 lists the order of every epoch."""
+    for collective in saved["collectives"]:
+        if collective["signature"]["type"] == "EpochSignature":
+            collective["broadcast"]["chief"]["listed"] = True
+    return saved
 
 
 _SIGNATURES = {"declare": "ModelSignature", "pass": "EpochSignature", "share": "BarrierSignature"}

@@ -19,10 +19,11 @@ from heteps.testing.models import Indices, SimulatedModel
 from heteps.workers.accumulation import Accumulator
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Exchange, Update
-from heteps.workers.leases import Batch, order
+from heteps.workers.leases import Batch
 from heteps.workers.local.choice import TRIAL_STEPS, Requirement, choose
 from heteps.workers.local.exchange import LocalExchange
 from heteps.workers.local.trainer import LocalTrainer
+from heteps.workers.order import Permutation
 from heteps.workers.trainer import Learner, Trainer
 from heteps.workers.worker import Worker
 
@@ -65,7 +66,7 @@ class Script:
         self._noise = cache(lambda name: random.Random(f"{seed} jitter {name}"))
         seeds = random.Random(f"{seed} data")
         self._seeds = [seeds.getrandbits(32) for _ in range(spec.epochs)]
-        self._order = lru_cache(2)(lambda seed: order(spec.examples, seed, shuffle=True))
+        self._order = lru_cache(2)(lambda seed: Permutation(spec.examples, seed, shuffle=bool(spec.shuffle)))
         self._logs: dict[int, Logs] = {}
         self._observed = self._marks = 0
         self._true = model.buffers()
@@ -107,9 +108,7 @@ class Script:
     def indices(self, batch: Batch) -> Indices:
         if self.spec.order:
             return self.spec.order(batch.epoch.signature.epoch)[batch.start : batch.stop]
-        if self.spec.shuffle:
-            return self._order(batch.epoch.seed)[batch.start : batch.stop]
-        return np.arange(batch.start, batch.stop)  # a forecast may have more examples than memory could list
+        return self._order(batch.epoch.seed)[batch.start : batch.stop]
 
     def observe_after(self, batch: Batch, exchange: Exchange) -> None:
         """Show the observer the true weights in mid-epoch, if that is due."""

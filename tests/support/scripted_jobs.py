@@ -29,7 +29,7 @@ from heteps.testing.members import Members
 from heteps.testing.network import Fate, Network
 from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Update
-from heteps.workers.leases import order
+from heteps.workers.order import Permutation
 from heteps.workers.trainer import Learner, Loaded, Trainer
 
 TIMEOUT = 10.0
@@ -62,7 +62,7 @@ class CountingLearner(Learner):
         self.worker = worker
 
     def indices(self, batch):
-        return order(batch.epoch.signature.examples, batch.epoch.seed, shuffle=True)[batch.start : batch.stop]
+        return Permutation(batch.epoch.signature.examples, batch.epoch.seed)[batch.start : batch.stop]
 
     def gradient(self, batch):
         gradient = np.zeros_like(self.worker.buffers.weights[0])

@@ -127,7 +127,7 @@ class InputPipeline:
             warn_of_orders(self._connection)
         if not self._offset:
             self._connection.session.meter.enter(INPUT)
-            self.source.restart(epoch.seed)
+            self.source.restart(epoch.seed, listed=epoch.listed)
 
     def end(self, epoch: Epoch) -> None:
         assert epoch.result

@@ -24,7 +24,7 @@ from heteps.workers.keras import private
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.reader import Arrays as Arrays
 from heteps.workers.keras.reader import BatchReader, checksum
-from heteps.workers.leases import order
+from heteps.workers.order import Permutation
 
 View = Callable[[Any], NDArray[Any] | None]  # `Backend.view`
 
@@ -53,8 +53,8 @@ class Source:
         """Get ready for the next pass through the data, and propose a seed for its order."""
         return random.getrandbits(32)
 
-    def restart(self, seed: int) -> None:
-        """Start that pass, with the chief's seed."""
+    def restart(self, seed: int, *, listed: bool = False) -> None:
+        """Start that pass, with the chief's seed. `listed` is as in `Permutation`."""
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
         """The batch at these positions, or None after the data's end. This worker's lease goes on to `until`."""
@@ -108,8 +108,8 @@ class ArraySource(Source):
         self.reference = reference(self.length)
         self.sample = [array[: self.reference].copy() for array in self.arrays]
 
-    def restart(self, seed: int) -> None:
-        self._order = order(len(self.arrays[0]), seed, shuffle=self._shuffle)
+    def restart(self, seed: int, *, listed: bool = False) -> None:
+        self._order = Permutation(len(self.arrays[0]), seed, shuffle=self._shuffle, listed=listed)
 
     def take(self, start: int, stop: int, until: int) -> Arrays:
         self.taken = stop - start
@@ -183,7 +183,7 @@ class IndexedSource(BatchedSource):
         self._ahead = min(dataset.workers, dataset.max_queue_size) if dataset.workers > 1 else 0
         self._loading: dict[int, Future[Arrays]] = {}
         self._unwanted: list[Future[Arrays]] = []  # of leases that were lost
-        self._order: NDArray[np.intp] | None = None
+        self._order: Permutation | None = None
 
     def order_checksum(self) -> int | None:
         hooks = ("on_epoch_begin", "on_epoch_end")
@@ -192,8 +192,9 @@ class IndexedSource(BatchedSource):
         with randomness.seeded(0):
             return batch_checksum(self._load(0))
 
-    def restart(self, seed: int) -> None:
-        self._order = None if self._count is None else order(self._count, seed, shuffle=self._shuffle)
+    def restart(self, seed: int, *, listed: bool = False) -> None:
+        if self._count is not None:
+            self._order = Permutation(self._count, seed, shuffle=self._shuffle, listed=listed)
 
     def pause(self) -> None:
         futures.wait([*self._loading.values(), *self._unwanted])
@@ -211,7 +212,7 @@ class IndexedSource(BatchedSource):
         loading = {}
         for wanted in range(number, min(until, number + 1 + self._ahead)):
             if (future := self._loading.pop(wanted, None)) is None:
-                index = wanted if self._order is None else int(self._order[wanted])
+                index = wanted if self._order is None else self._order.at(wanted)
                 if self._ahead:
                     future = DaemonExecutor().submit(self._load, index)
                 else:

@@ -65,7 +65,7 @@ class LoaderSource(BatchedSource):
         with randomness.seeded(0):
             return batch_checksum(self._standard(_Batches(self._data, 0)[0]))
 
-    def restart(self, seed: int) -> None:
+    def restart(self, seed: int, *, listed: bool = False) -> None:
         self._keys, self._last = _Batches(self._data, seed).keys, None
         if len(self._keys) != self.indexed.num_batches:
             raise Unsupported("a DataLoader whose length changes", "Keep its length, or call `fit` for each length.")

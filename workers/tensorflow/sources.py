@@ -13,7 +13,7 @@ from heteps.workers import randomness
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.reader import Arrays, BatchReader
 from heteps.workers.keras.sources import KERAS_BATCH_SIZE, SequentialSource, View, batch_checksum
-from heteps.workers.leases import order
+from heteps.workers.order import Permutation
 from heteps.workers.tensorflow import private, private_random
 from heteps.workers.tensorflow.shuffles import Shuffles
 
@@ -104,14 +104,14 @@ class FileSource(_TensorSource):
         zeros = tf.nest.map_structure(lambda spec: tf.zeros((size, *spec.shape[1:]), spec.dtype), first.element_spec)
         self.sample = self._standard(zeros)
 
-    def restart(self, seed: int) -> None:
-        self._seed, self._order = seed, order(len(self._data.paths), seed, shuffle=self._shuffle)
+    def restart(self, seed: int, *, listed: bool = False) -> None:
+        self._seed, self._order = seed, Permutation(len(self._data.paths), seed, shuffle=self._shuffle, listed=listed)
         self._file: int | None = None
 
     def take(self, start: int, stop: int, until: int) -> Arrays | None:
         file, first = divmod(start, _FILE_POSITIONS)
         if file != self._file:
-            self._file, batches = file, partial(self._batches, int(self._order[file]))
+            self._file, batches = file, partial(self._batches, self._order.at(file))
             self._reader = BatchReader(batches(), batches, self.kept_bytes)
         return super().take(first, first + stop - start, 0)
 

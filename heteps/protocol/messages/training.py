@@ -75,6 +75,7 @@ class Payload(Struct, omit_defaults=True):
     steps: list[Count] = []  # likewise, with those that have only accumulated a gradient
     tables: list[Table] = []
     seed: Count = 0  # of an epoch's order
+    listed: bool = False  # whether that is NumPy's shuffle at any length, as in the epochs of earlier releases
     fingerprint: int | None = None  # of the start of the data
     sample: bytes = b""  # with a model: the encoded fingerprint of the data and state that it is trained with
     stop: bool = False
