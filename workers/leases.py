@@ -39,8 +39,7 @@ class Epoch:
         self, signature: EpochSignature, opened: Broadcast, step_seconds: float | None, incarnation: int
     ) -> None:
         self.signature, self.number, self.seed = signature, opened.epoch, opened.chief.seed
-        self.listed = opened.chief.listed
-        self.same_order = opened.same_order  # whether all workers' data begins alike
+        self.opened, self.listed = opened, opened.chief.listed
         self.incarnation = incarnation
         self.step_seconds = step_seconds  # the last measure of it, if there is one
         self.counted = 0  # examples of the whole job that count towards its iterations, as last heard

@@ -90,10 +90,13 @@ class Trainer:
         self._sum = PartialSum(self._exchange, learner.accumulator) if learner.accumulator else None
         self._outdated = False  # whether the worker's weights must be pulled before its next step
 
-    def open_epoch(self, signature: EpochSignature, seed: int, fingerprint: int | None = None) -> Coroutine[Epoch]:
-        """Wait for every worker. The chief's `seed` counts, and the fingerprints of the data are compared."""
-        broadcast = yield from self._worker.barrier(Payload(seed=seed, fingerprint=fingerprint), signature)
-        self._exchange.superseded = False
+    def open_epoch(self, signature: EpochSignature, seed: int, payload: Payload | None = None) -> Coroutine[Epoch]:
+        """Wait for every worker. The chief's `seed` counts, and `payload` is what else this worker brings.
+
+        If that is tentative, the epoch's `opened` may say that it is called off. It has no batches then.
+        """
+        broadcast = yield from self._worker.barrier(structs.replace(payload or Payload(), seed=seed), signature)
+        self._exchange.superseded &= broadcast.called_off
         return Epoch(signature, broadcast, self._step_seconds, self._session.client.incarnation)
 
     def run(self, epoch: Epoch) -> Coroutine[EpochResult]:

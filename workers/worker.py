@@ -68,6 +68,7 @@ class Worker:
         self.links = Links(session)
         self.local: Unpushed | None = None  # of the declared model, in local mode
         self._announced = ""
+        self._repeats: dict[int, tuple[training.Arrive, training.Released]] = {}  # the replies that are known already
 
     @cached_property
     def prefetch(self) -> Prefetch[Any]:
@@ -127,22 +128,21 @@ class Worker:
         yield from exchange.pull()
         return broadcast.chief
 
-    def synchronize(self, *, changed: bool, stop: bool = False) -> Coroutine[tuple[bool, bool]]:
-        """Give everyone the chief's weights, if a script has `changed` its buffer.
+    def synchronize(self, *, changed: bool, payload: Payload | None = None) -> Coroutine[tuple[Broadcast, bool]]:
+        """A barrier that also gives everyone the chief's weights, if a script has `changed` its buffer.
 
-        Returns whether anyone stops, and whether the buffer was written.
+        Returns its broadcast, and whether the buffer was written.
         """
 
         def upload(broadcast: Broadcast) -> Coroutine[Payload]:
-            if writes := changed or broadcast.chief.changed:  # a chief that was lost may have sent a part
-                yield from self.exchange.assign(0)
-            return Payload(changed=writes)
+            yield from self.exchange.assign(0)  # even as the successor of a chief, which may have sent a part
+            return Payload(changed=True)
 
-        payload = Payload(stop=stop, changed=changed)
+        payload = structs.replace(payload or Payload(), changed=changed)
         broadcast, result = yield from self._collective(BarrierSignature(), payload, _Task("weights", upload))
         if pulls := changed or result.changed:
             yield from self.exchange.pull()
-        return broadcast.stop, pulls
+        return broadcast, pulls
 
     def broadcast(self, value: object) -> Coroutine[Any]:
         """The chief's value. If the chief is lost before all of it has arrived, the next one sends its own."""
@@ -225,10 +225,11 @@ class Worker:
         number, self.collectives = self.collectives, self.collectives + 1
         payload = structs.replace(payload, pushes=self.session.statistics.pushes)
         while True:
-            released = yield from self._ask(training.Arrive(number, signature, payload, task.kind if task else None))
+            released = yield from self._arrive(training.Arrive(number, signature, payload, task.kind if task else None))
             self.session.is_chief, self.session.declined = released.is_chief, False
             self.exchange.replaying, self.resumed = released.past, released.resumed
-            if isinstance(signature, EpochSignature) or released.broadcast.pushes > self._pushes:
+            opens_epoch = isinstance(signature, EpochSignature) and not released.broadcast.called_off
+            if opens_epoch or released.broadcast.pushes > self._pushes:
                 self.exchange.note_training()
             self._pushes = max(self._pushes, released.broadcast.pushes)
             if released.result is not None or task is None:
@@ -238,6 +239,17 @@ class Worker:
                 yield from self.session.ask(training.FinishTask(number, result))
                 return released.broadcast, result
             yield from self.exchange.rejoin()
+
+    def _arrive(self, arrival: training.Arrive) -> Coroutine[training.Released]:
+        """A worker that replays a run of barriers asks only for the first round of their pattern."""
+        before, released = self._repeats.pop(arrival.number, (None, None))
+        if not (
+            before and released and (before.signature, before.chief_task) == (arrival.signature, arrival.chief_task)
+        ):
+            released = yield from self._ask(arrival)
+        if arrival.number + released.period < released.until:
+            self._repeats[arrival.number + released.period] = arrival, released
+        return released
 
     def _ask(self, message: Message[T]) -> Coroutine[T]:
         while True:

@@ -34,7 +34,7 @@ _IN_WORDS = {
 _SAME_CALLS = "Every worker must make the same calls in the same order."
 
 
-class Collective(Struct, dict=True, eq=False):
+class Collective(Struct, dict=True, eq=False, omit_defaults=True):
     """A barrier with a broadcast. The first worker to arrive sets the signature, and it opens when all have arrived.
 
     The chief may then have a task, such as sending its weights. The fields are stored, for workers that come later.
@@ -58,6 +58,10 @@ class Collective(Struct, dict=True, eq=False):
         return isinstance(self.signature, ModelSignature)
 
     @property
+    def opens_epoch(self) -> bool:
+        return isinstance(self.signature, EpochSignature) and not self.broadcast.called_off
+
+    @property
     def needs_all(self) -> bool:
         """Whether it must wait even for a straggler: the script waits here itself, or it takes a value of each.
 
@@ -79,7 +83,9 @@ class Collective(Struct, dict=True, eq=False):
         self.broadcast.means = {name: pair[0] / pair[1] for name, pair in means.items() if any(pair[1:2])}
         self.broadcast.pushes = max(payload.pushes for payload in payloads)
         self.broadcast.rates = sorted({payload.described_rate for payload in payloads} - {""})
-        self.cleared, self.result = chief.incarnation, None if self.chief_task else Payload()
+        self.broadcast.called_off = own.tentative and (not same_order or any(each.changed for each in payloads))
+        has_task = self.chief_task and (self.chief_task != "weights" or self.declares or own.changed)
+        self.cleared, self.result = chief.incarnation, None if has_task else Payload()
 
     def disagreement(self, other: str, arrival: Arrive) -> str | None:
         """How a worker's arrival differs from the first worker's, in words."""

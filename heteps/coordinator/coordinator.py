@@ -199,7 +199,7 @@ class Coordinator:
 
     def on_get_chunks(self, message: training.GetChunks, sender: Context) -> list[training.Chunk] | None:
         self._while_running(sender)
-        shared = [each for each in self.job.collectives if isinstance(each.signature, training.ValueSignature)]
+        shared = [c for _, c in self.job.collectives.stored() if isinstance(c.signature, training.ValueSignature)]
         if message.index >= len(shared) or (result := shared[message.index].result) is None:
             return None
         return [result.chunk] if result.chunk else shared[message.index].broadcast.chunks

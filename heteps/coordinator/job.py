@@ -4,11 +4,11 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 from heteps.config.deadlines import Deadlines, DelayEstimate
 from heteps.config.job import JobConfig
+from heteps.coordinator.collective_log import CollectiveLog, Run
 from heteps.coordinator.collectives import Collective, starts_epoch
 from heteps.coordinator.leases.shares import Shares
 from heteps.coordinator.leases.sizing import BatchSizer
@@ -82,7 +82,7 @@ class Job(JobRecord):
         self.shares = Shares(self.membership)
         self.cut = 0  # in local mode, the consistent cut that waits for the workers to flush
         self.measurements: dict[str, tuple[int, Measurement | None]] = {}  # by instance id, for a collective's mode
-        self.collectives: list[Collective] = []  # those that have opened
+        self.collectives = CollectiveLog()
         self.epochs: list[LeaseTable] = []
         self.streams: dict[int, BatchStream] = {}
         self.drawn: set[int] = set()  # the streams that have changed since they were recorded
@@ -147,7 +147,7 @@ class Job(JobRecord):
 
     def weights_set_since(self, number: int) -> bool:
         """Whether a script has set the weights in this collective or a later one."""
-        return any(each.result and each.result.changed for each in self.collectives[number:])
+        return any(each.result and each.result.changed for _, each in self.collectives.stored(number))
 
     @property
     def declaring(self) -> bool:
@@ -211,7 +211,12 @@ class Job(JobRecord):
             return None
         if is_chief:
             collective.heard_by = worker.info.instance_id
-        return training.Released(collective.broadcast, collective.result, is_chief, past, bool(collective.checkpoint))
+        released = training.Released(
+            collective.broadcast, collective.result, is_chief, past, bool(collective.checkpoint)
+        )
+        run = self.collectives.run_of(arrival.number)
+        released.period, released.until = len(run.pattern), min(run.stop, len(self.collectives) - 1)
+        return released
 
     def finish_task(self, worker: Member, message: training.FinishTask) -> Ack:
         if message.number >= len(self.collectives):
@@ -227,6 +232,9 @@ class Job(JobRecord):
 
     def draw(self, worker: Member, message: Draw) -> Drawn:
         if message.stream not in self.streams:
+            for number in (n for n, stream in self.streams.items() if stream.drawn and n < message.stream):
+                self.streams[number].drawn = {}  # every worker has left it
+                self.drawn.add(number)
             self.streams[message.stream] = BatchStream.among([w.info.instance_id for w in self.membership.workers()])
         self.drawn.add(message.stream)
         return self.streams[message.stream].draw(worker.info.instance_id, message.sequence)
@@ -262,21 +270,22 @@ class Job(JobRecord):
         self.collectives.append(collective)
         self.changed()
         collective.open(chief, [worker for worker in self.membership.workers() if worker.collective >= number])
+        self._keep_logs(collective.broadcast.chief)
         try:
             if isinstance(collective.signature, ModelSignature) and not collective.error:
                 self._declare(number, collective.signature)
-            elif isinstance(collective.signature, EpochSignature) and not collective.error:
+            elif isinstance(collective.signature, EpochSignature) and collective.opens_epoch and not collective.error:
                 self._start_epoch(number, collective.signature)
         except HetepsError as error:
             collective.error = str(error)
         if collective.error:
             collective.result = Payload()
-        self._keep_logs(collective.broadcast.chief)
         if collective.broadcast.means and self.epochs:
             self._keep_logs(Payload(logs=self.epochs[-1].record.logs | collective.broadcast.means))
 
-    def restore(self, model: int, collectives: list[Collective], epochs: list[EpochRecord]) -> None:
+    def restore(self, model: int, runs: list[Run], epochs: list[EpochRecord]) -> None:
         """Take over the progress that a checkpoint or another coordinator has recorded. No lease is out then."""
+        collectives = CollectiveLog(runs)
         self.model, self.collectives, self.epochs, self._gathering = model, collectives, [], None
         if model >= 0 and isinstance(signature := collectives[model].signature, ModelSignature):
             self.signature, self.sizer = signature, BatchSizer(signature)
@@ -294,17 +303,16 @@ class Job(JobRecord):
     def _allow_more_epochs(self, worker: Member, arrival: Arrive) -> None:
         """Where a resumed script goes on training and the first run had stopped, forget what that run did next."""
         number, recorded = arrival.number, self.collectives[arrival.number]
-        declared = [n for n, each in enumerate(self.collectives[:number]) if each.declares]
+        declared = [n for n, each in self.collectives.stored(0, number) if each.declares]
         if not (declared and recorded.checkpoint and recorded.disagreement(worker.name, arrival)):
             return
-        rest = list(takewhile(lambda each: not each.declares, self.collectives[number:]))
-        pushes = max(each.broadcast.pushes for each in self.collectives[: number + 1])
-        trained = any(isinstance(each.signature, EpochSignature) or each.broadcast.pushes > pushes for each in rest)
+        end = next((n for n, each in self.collectives.stored(number) if each.declares), len(self.collectives))
+        trained = self.collectives.has_trained(number, end)
         ahead = any(other.collective >= number for other in self.membership.workers())
         if trained or ahead or isinstance(arrival.signature, ModelSignature):
             return
         if declared[-1] == self.model:
-            del self.collectives[number:]
+            self.collectives.truncate(number)
             self.streams = {key: stream for key, stream in self.streams.items() if key <= number}
             self.revision += 1
             self.note(f"The script goes on from where the run that wrote {recorded.checkpoint} had stopped training.")
@@ -359,6 +367,8 @@ class Job(JobRecord):
         if self.model < 0:
             raise HetepsError("An epoch cannot start while the servers hold no variables. Declare a model first.")
         self.size_batches()
+        for old in self.epochs[-2:-1]:
+            old.compact()
         self.collectives[number].broadcast.epoch = len(self.epochs)
         record = EpochRecord.starting(number, signature, self.now)
         self.epochs.append(lease_table_for(self.signature, len(self.epochs), signature, record))

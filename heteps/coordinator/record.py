@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from heteps.config.cluster import Cluster
 from heteps.config.job import JobConfig
-from heteps.coordinator.collectives import Collective
+from heteps.coordinator.collective_log import Run
 from heteps.coordinator.job import Job, JobRecord
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
@@ -53,9 +53,9 @@ class Key(Generic[T]):
 CONFIG, JOB, MEMBER = Key("config", JobConfig), Key("job", JobRecord), Key("member", Member)
 TERM, VOTERS = Key("term", int), Key("voters", list[str])  # the leader writes these two itself
 _MEMBERSHIP, _PLAN, _EVENTS = Key("membership", MembershipRecord), Key("plan", Plan), Key("events", list[JobEvent])
-_COLLECTIVE, _EPOCH, _STREAM = Key("collective", Collective), Key("epoch", EpochRecord), Key("stream", BatchStream)
+_RUN, _EPOCH, _STREAM = Key("run", Run), Key("epoch", EpochRecord), Key("stream", BatchStream)
 _BATCHES, _HISTORY, _INTERVAL = Key("batches", dict[str, int]), Key("history", HistoryRecord), Key("interval", Interval)
-_LENGTHS = Key("lengths", tuple[int, int, int])  # a rollback leaves collectives, epochs and streams beyond these
+_LENGTHS = Key("lengths", tuple[int, int, int])  # a rollback leaves runs, epochs and streams beyond these
 _REPORT = Key("report", Status)
 
 
@@ -65,7 +65,7 @@ class Recorder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._changes = self._revision = -1
-        self._collectives = self._epochs = 0
+        self._epochs = 0
         self._reported = job.ended is not None
 
     def changes(self) -> Entries:
@@ -74,7 +74,7 @@ class Recorder:
             return {}
         entries: Entries = {}
         if self._revision != job.revision:
-            self._revision, self._changes, self._collectives, self._epochs = job.revision, -1, 0, 0
+            self._revision, self._changes, self._epochs = job.revision, -1, 0
             entries |= CONFIG.entry(job.config)
             job.drawn.update(job.streams)
         if history := job.history.record(job.now):
@@ -83,16 +83,15 @@ class Recorder:
             entries |= JOB.entry(job) | _MEMBERSHIP.entry(members) | _PLAN.entry(job.plan)
             entries |= _EVENTS.entry(list(job.events)) | _BATCHES.entry(job.batch_sizes)
             entries |= MEMBER.entries(members.members.items())
-            entries |= _COLLECTIVE.entries(enumerate(job.collectives[self._collectives :], self._collectives))
+            entries |= _RUN.entries(job.collectives.take_unrecorded())
             entries |= _EPOCH.entries((leases.number, leases.record) for leases in job.epochs[self._epochs :])
-            self._changes = job.changes
-            self._collectives, self._epochs = max(len(job.collectives) - 1, 0), max(len(job.epochs) - 1, 0)
+            self._changes, self._epochs = job.changes, max(len(job.epochs) - 1, 0)
         entries |= _STREAM.entries((number, job.streams[number]) for number in job.drawn & job.streams.keys())
         if job.ended is not None and not self._reported:
             entries |= _REPORT.entry(describe(job, None, 0, history=True))
             self._reported = True
         if entries:
-            entries |= _LENGTHS.entry((len(job.collectives), len(job.epochs), max(job.streams, default=-1)))
+            entries |= _LENGTHS.entry((len(job.collectives.runs), len(job.epochs), max(job.streams, default=-1)))
         job.drawn.clear()
         return entries
 
@@ -113,7 +112,7 @@ def job_from(entries: Entries, age: float = 0.0) -> Job:
     job.events.extend(_EVENTS.of(entries))
     if history := _HISTORY.get(entries):
         job.history.restore(history, _INTERVAL.series(entries))
-    collectives, epochs, last_stream = _LENGTHS.of(entries)
+    runs, epochs, last_stream = _LENGTHS.of(entries)
     job.streams = {int(n): stream for n, stream in _STREAM.family(entries).items() if int(n) <= last_stream}
-    job.restore(recorded.model, _COLLECTIVE.series(entries)[:collectives], _EPOCH.series(entries)[:epochs])
+    job.restore(recorded.model, _RUN.series(entries)[:runs], _EPOCH.series(entries)[:epochs])
     return job

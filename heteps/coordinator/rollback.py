@@ -6,7 +6,7 @@ No shard keeps anything newer, so the model is always that of one instant, and w
 from collections.abc import Collection
 from typing import NamedTuple
 
-from msgspec import msgpack, structs
+from msgspec import structs
 
 from heteps.coordinator import saved_job, shard_tasks
 from heteps.coordinator.commands import Task
@@ -100,8 +100,7 @@ def _find(job: Job, rollback: Rollback) -> Task[_Found]:
 def _scripts_can_go_on(job: Job, rollback: Rollback, saved: SavedJob) -> Task[bool]:
     """Whether all that is undone lies in the open epoch, whose leases then cover it again, or nothing is undone."""
     count, members = len(saved.collectives), job.membership
-    last = [msgpack.encode([each.broadcast for each in one.collectives[count - 1 : count]]) for one in (job, saved)]
-    if saved.model != job.model or last[0] != last[1]:
+    if saved.model != job.model or not job.collectives.agrees_with(saved.collectives):
         return False
     if not rollback.cause:
         return True

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, msgpack
 
-from heteps.coordinator.collectives import Collective, is_scripts_barrier
+from heteps.coordinator.collective_log import CollectiveLog, Run
+from heteps.coordinator.collectives import is_scripts_barrier
 from heteps.coordinator.job import Job, Rollback
 from heteps.coordinator.leases.stream import BatchStream
 from heteps.coordinator.leases.table import EpochRecord
@@ -28,20 +29,26 @@ class SavedJob(Struct):
     version: int
     lineage: str
     model: int
-    collectives: list[Collective]
+    runs: list[Run]
     epochs: list[EpochRecord]
     streams: list[tuple[int, int]]  # each with its next batch
     shard: ShardState
     seed: int | None = None
     retained: list[int] = []
 
+    @property
+    def collectives(self) -> CollectiveLog:
+        return CollectiveLog(self.runs)
+
 
 def save(job: Job, shard: ShardState) -> bytes:
     epochs, streams = [each.record for each in job.epochs], sorted((n, s.next) for n, s in job.streams.items())
     if streams and _before_first_step(job, shard):
         streams.pop()  # so that epoch starts afresh
-    saved = SavedJob(VERSION, job.lineage, job.model, job.collectives, epochs, streams, shard, job.seed, job.retained)
-    return msgpack.encode(saved)
+    runs = job.collectives.runs
+    return msgpack.encode(
+        SavedJob(VERSION, job.lineage, job.model, runs, epochs, streams, shard, job.seed, job.retained)
+    )
 
 
 def load(name: str, content: bytes) -> SavedJob:
@@ -72,11 +79,11 @@ def rewind(job: Job, saved: SavedJob, earlier_run: str | None) -> None:
     job.pushes, job.retained = saved.shard.pushes, saved.retained
     job.streams = {number: BatchStream(following, {}) for number, following in saved.streams}
     if earlier_run:
-        for collective in saved.collectives:
+        for _, collective in saved.collectives.stored():
             collective.checkpoint = earlier_run
         for epoch in saved.epochs:
             epoch.started, epoch.ended = 0.0, None if epoch.ended is None else epoch.ended - epoch.started
-    job.restore(saved.model, saved.collectives, saved.epochs)
+    job.restore(saved.model, saved.runs, saved.epochs)
     if saved.streams and _in_mid_epoch(saved):  # each worker had drawn a batch
         job.doubt_last_batches(saved.shard.tallies.values())
 
@@ -101,7 +108,7 @@ def _before_first_step(job: Job, shard: ShardState) -> bool:
 
 def _in_mid_epoch(saved: SavedJob) -> bool:
     """Whether the script has passed no barrier since a custom loop began its last epoch."""
-    return not any(is_scripts_barrier(later.signature) for later in saved.collectives[saved.streams[-1][0] :])
+    return not any(is_scripts_barrier(later.signature) for _, later in saved.collectives.stored(saved.streams[-1][0]))
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -120,11 +127,11 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 lists the order of every epoch."""
+    """Version 2 has no runs. It lists the order of every epoch, and its `fit` makes more collectives."""
     for collective in saved["collectives"]:
-        if collective["signature"]["type"] == "EpochSignature":
-            collective["broadcast"]["chief"]["listed"] = True
-    return saved
+        if mark := {"EpochSignature": "listed", "ModelSignature": "separate"}.get(collective["signature"]["type"]):
+            collective["broadcast"]["chief"][mark] = True
+    return saved | {"runs": [[number, 1, [each], number] for number, each in enumerate(saved["collectives"])]}
 
 
 _SIGNATURES = {"declare": "ModelSignature", "pass": "EpochSignature", "share": "BarrierSignature"}

@@ -173,7 +173,7 @@ def _first_clocks(job: Job) -> list[Clock]:
     model, lag = job.signature, expected_staleness(job)
     counts = [
         each.broadcast.chief.iterations
-        for each in job.collectives[: job.model + 1]
+        for _, each in job.collectives.stored(0, job.model + 1)
         if isinstance(each.signature, ModelSignature) and each.signature.variables == model.variables
     ]
     return [

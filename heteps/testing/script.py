@@ -89,7 +89,7 @@ class Script:
             trainer = Trainer(worker, _SimulatedLearner(self, name, worker))
         for number, seed in enumerate(self._seeds):
             signature = EpochSignature(spec.examples, number, spec.epochs, bool(spec.shuffle))
-            epoch = yield from trainer.open_epoch(signature, seed)
+            epoch = yield from trainer.open_epoch(signature, seed, Payload(logs=self._logs.get(number - 1)))
             self._mark(2 * number)
             result = yield from trainer.run(epoch)
             self._mark(2 * number + 1)
@@ -99,7 +99,7 @@ class Script:
                 self._observe(worker.exchange, buffers, (number + 1) * spec.examples)
                 if number + 1 == spec.epochs:
                     self.final = buffers
-            yield from worker.barrier(Payload(logs=self._logs[number]))
+        yield from worker.barrier(Payload(logs=self._logs[spec.epochs - 1]))
 
     def compute(self, name: str, examples: int) -> float:
         """The seconds until a worker has computed a step."""

@@ -11,7 +11,7 @@ from msgspec import msgpack
 from heteps.protocol.messages.raft import Entries
 from heteps.servers.checkpoints import disk
 
-_MAGIC = b"heteps journal 3\n"  # one of another version counts as empty: no member of its job could join
+_MAGIC = b"heteps journal 4\n"  # one of another version counts as empty: no member of its job could join
 _PREFIX = struct.Struct("<QI")  # the length and CRC-32 of a batch
 _GROWTH = 4
 _SMALL = 4096  # one block of the disk, which compacting would not free

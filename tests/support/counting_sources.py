@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 from msgspec.structs import replace
 
+from heteps.protocol.messages.training import Payload
 from heteps.testing import script
 from heteps.workers import randomness
 from heteps.workers.keras.arguments import FitArguments
@@ -115,7 +116,7 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
         def open_epoch(self, signature, seed):
             with randomness.continued(self.streams):
                 proposal = self.pipeline.propose(signature)
-            epoch = yield from super().open_epoch(signature, *proposal)
+            epoch = yield from super().open_epoch(signature, proposal[0], Payload(fingerprint=proposal[1]))
             with randomness.continued(self.streams):
                 self.pipeline.begin(epoch)
             self.furthest = 0

@@ -24,6 +24,12 @@ def is_writer(callback: Any) -> bool:
     return isinstance(callback, tuple(getattr(keras.callbacks, name) for name in names))
 
 
+def may_stop(callback: Any) -> bool:
+    """Whether a callback may stop the training or set weights at an epoch's end. Some of Keras's own do neither."""
+    is_stock = type(callback).__module__.startswith("keras.")
+    return not (is_stock and (is_writer(callback) or isinstance(callback, keras.callbacks.LearningRateScheduler)))
+
+
 def weight_reader(callbacks: Sequence[Any]) -> str | None:
     """The name of a callback or of its hook, if any may read the model's weights within an epoch."""
     for callback in callbacks:

@@ -7,9 +7,10 @@ from heteps.protocol.messages.training import EpochSignature, Mode, ModelSignatu
 from heteps.workers.connection import Connection
 from heteps.workers.evaluator import Evaluator, give_up
 from heteps.workers.keras import compatibility, logs, private
+from heteps.workers.keras.agreement import Waits
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.backend import Backend
-from heteps.workers.keras.callbacks import Callbacks, is_writer
+from heteps.workers.keras.callbacks import Callbacks, is_writer, may_stop
 from heteps.workers.keras.input_pipeline import InputPipeline
 from heteps.workers.keras.mode import learner_for
 from heteps.workers.keras.variables import refresh_normalization
@@ -23,8 +24,11 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
     arguments.check()
     epochs = range(arguments.initial_epoch, arguments.epochs)
 
-    def share_logs(found: dict[str, Any], validating: bool) -> dict[str, Any]:
-        """Give every worker the chief's logs. The chief validates, and if it is lost meanwhile, the next one does."""
+    def share_logs(found: dict[str, Any], validating: bool, wait: bool) -> dict[str, Any]:
+        """Give every worker the chief's logs. The chief validates, and if it is lost meanwhile, the next one does.
+
+        With no `wait` they all have the same already. Only one that came after the epoch's start can want more.
+        """
         own: dict[str, Any] = {}
 
         def find() -> dict[str, Any]:
@@ -33,7 +37,13 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
                     own.update(logs.plain(connection.unlocked(arguments.evaluate, model, callbacks=hooks.all)))
             return found | own
 
-        shared = logs.for_callbacks(connection.run(connection.worker.share_logs(find)))
+        if wait:
+            shared = logs.for_callbacks(connection.run(connection.worker.share_logs(find)))
+        else:
+            if validating and not connection.worker.exchange.replaying:
+                own.update(logs.plain(arguments.evaluate(model, callbacks=hooks.all)))
+            learner.agreement.unreported = found | own
+            shared = logs.for_callbacks(found | own)
         if validating and not own:
             hooks.all.on_test_begin()
             hooks.all.on_test_end({name[4:]: value for name, value in shared.items() if name.startswith("val_")})
@@ -63,22 +73,27 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
         for epoch in epochs:
             model.reset_metrics()
             hooks.on_epoch_begin(epoch)
-            learner.synchronize()
             if given:
                 learner.check_optimizer()
-            found = learner.run_epoch(EpochSignature(None, epoch, epochs.stop, bool(arguments.shuffle)), hooks)
+            validating, is_last = arguments.validates_after(epoch), epoch == epochs[-1]
+            # `on_train_end` downloads the files that the chief has saved until then.
+            for_callbacks = any(is_last or may_stop(callback) for callback in given)
+            waits = Waits(bool(validating or given or logs.may_differ(model)), for_callbacks)
+            terms = EpochSignature(None, epoch, epochs.stop, bool(arguments.shuffle))
+            found, waits = learner.run_epoch(terms, hooks, waits)
             if given:  # one of them may save the model
                 learner.state.fetch_slots()
-            epoch_logs = share_logs(found, arguments.validates_after(epoch))
+            epoch_logs = share_logs(found, validating, waits.for_logs)
             hooks.all.on_epoch_end(epoch, epoch_logs)
-            learner.synchronize()
-            if model.stop_training:
-                break
+            if waits.for_callbacks:
+                learner.agreement.synchronize()
+                if model.stop_training:
+                    break
         if not (given and epochs):
             learner.state.fetch_slots()
         learner.finalize()
         hooks.all.on_train_end(epoch_logs)
-    learner.synchronize()
+    learner.agreement.synchronize()
     return model.history
 
 

@@ -96,7 +96,7 @@ class GradientLearner(KerasLearner):
         self._binding.refresh()
         self._binding.constrain()
         yield
-        self._check_tables()
+        self.agreement.check_tables()
         if path := self._binding.first_changed():
             raise Unsupported(f"a callback that changes {path} in {hook}", "Change weights between epochs.")
         if ahead is not None:

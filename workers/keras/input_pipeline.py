@@ -23,7 +23,6 @@ from heteps.workers.keras.sources import KERAS_BATCH_SIZE, Arrays, ArraySource, 
 from heteps.workers.keras.streams import FitStreams
 from heteps.workers.leases import Batch, Epoch
 from heteps.workers.meter import COMPUTE, INPUT
-from heteps.workers.trainer import Trainer
 
 _log = logging.getLogger("heteps")
 
@@ -98,13 +97,11 @@ class InputPipeline:
         return self.check.encoded
 
     @contextmanager
-    def epoch(self, trainer: Trainer, signature: EpochSignature) -> Iterator[Epoch]:
-        """Open an epoch, within which this worker draws from its own random streams."""
-        seed, checksum = self.propose(signature)
-        epoch = self._connection.run(trainer.open_epoch(signature, seed, checksum))
+    def reading(self, epoch: Epoch) -> Iterator[None]:
+        """The context of an epoch that has opened, within which this worker draws from its own random streams."""
         self.begin(epoch)
         with self.streams.own():
-            yield epoch
+            yield
             self.source.pause()
         self.end(epoch)
 
@@ -122,7 +119,7 @@ class InputPipeline:
 
     def begin(self, epoch: Epoch) -> None:
         """Wind the source to the start of an epoch that has opened."""
-        if self._compare_orders and not epoch.same_order:
+        if self._compare_orders and not epoch.opened.same_order:
             self._compare_orders = False
             warn_of_orders(self._connection)
         if not self._offset:

@@ -12,6 +12,7 @@ from heteps.protocol.messages.training import EpochSignature, ModelSignature
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import Update
 from heteps.workers.keras import logs, reader, variables
+from heteps.workers.keras.agreement import Agreement, Waits
 from heteps.workers.keras.backend import Backend
 from heteps.workers.keras.callbacks import Callbacks
 from heteps.workers.keras.input_pipeline import InputPipeline
@@ -44,6 +45,7 @@ class KerasLearner(Learner):
         # Whether the step has captured old copies of Normalization layers' weights, and must be compiled again.
         self._is_outdated = variables.refresh_normalization(model) and self.state.differed
         self._binding, self._in_epoch = self.state.binding, False
+        self.agreement = Agreement(connection, model, self.state, optimizers)
         self._sample_bytes = reader.size(pipeline.source.sample)
         variables.vary_seeds(model.variables, connection.session.position.rank)
 
@@ -71,13 +73,6 @@ class KerasLearner(Learner):
     def _for_saving(self) -> AbstractContextManager[None]:
         """The context in which a checkpoint in mid-epoch finds the true weights and the optimizer's state."""
 
-    def synchronize(self) -> None:
-        """Spread what callbacks have done: the chief's weights and rate, and anyone's `stop_training`."""
-        self._check_tables()
-        self._model.stop_training = self.state.synchronize(stop=bool(self._model.stop_training))
-        for optimizer in self._optimizers:
-            self.state.rate.synchronize(optimizer)
-
     def check_optimizer(self) -> None:
         if self._model.optimizer is not self._compiled_optimizer or self.state.slots_changed():
             raise Unsupported(
@@ -85,14 +80,18 @@ class KerasLearner(Learner):
                 "End this `fit`, make the change, and call `fit` again.",
             )
 
-    def run_epoch(self, signature: EpochSignature, callbacks: Callbacks) -> dict[str, Any]:
-        """Train until the job has applied every example. Returns the job's logs, and leaves the true weights."""
+    def run_epoch(self, signature: EpochSignature, callbacks: Callbacks, waits: Waits) -> tuple[dict[str, Any], Waits]:
+        """Train until the job has applied every example, and leave the true weights.
+
+        Returns the job's logs, and the collectives that are to follow: the `waits` that any worker has asked for.
+        """
         self._metrics = start = logs.metric_state(self._model)
         self._last: dict[str, Any] = {}  # the logs of the last step
         self._callbacks, self._group = callbacks, self._model.steps_per_execution  # hooks come once a group of steps
         self._steps = self._number = 0  # this worker's steps in the epoch, and the job's number of the last batch
         self._batch: Batch | None = None  # the last that it has loaded
-        with self._pipeline.epoch(self.trainer, signature) as epoch, self._training():
+        epoch = self.agreement.open_epoch(self.trainer, signature, *self._pipeline.propose(signature), waits)
+        with self._pipeline.reading(epoch), self._training():
             self._in_epoch = True
             try:
                 result = self._run(self.trainer.run(epoch))
@@ -104,7 +103,10 @@ class KerasLearner(Learner):
         if result.examples:
             self._binding.constrain()
         self._after_epoch()
-        return logs.merged(self._model, start, result.metrics, self._last)
+        agreed = (
+            Waits(True, True) if self.state.separate or result.stopped or epoch.opened.stop else Waits.of(epoch.opened)
+        )
+        return logs.merged(self._model, start, result.metrics, self._last), agreed
 
     @contextmanager
     def whole_state(self) -> Iterator[None]:
@@ -152,10 +154,6 @@ class KerasLearner(Learner):
             self._connection.session.statistics.logs = shown = logs.plain(self._last)
             self._callbacks.show(self._number, logs.for_callbacks(shown))
         return bool(self._model.stop_training)
-
-    def _check_tables(self) -> None:
-        if name := self.state.tables.replaced():
-            raise Unsupported(f"a callback that sets the weights of the table '{name}'", "Set them between two fits.")
 
     def _end_group(self, number: int, *, hooks: bool) -> None:
         if hooks:

@@ -54,6 +54,12 @@ def merged(model: Any, start: NDArray[Any], added: bytes | None, last: Mapping[s
     return {name: job[name] if own.get(name) == value else value for name, value in last.items()}
 
 
+def may_differ(model: Any) -> bool:
+    """Whether `merged` may give each worker other logs, since the model computes them with code of its own."""
+    methods = model.train_step, model.compute_metrics, model.get_metrics_result
+    return not all(getattr(method, "__module__", "").startswith("keras.") for method in methods)
+
+
 def of_job(model: Any, added: bytes | None, last: Mapping[str, Any]) -> tuple[dict[str, Any], NDArray[np.float64]]:
     """For a model that stands in for all workers: an epoch's logs, and the state of its metrics, which it resets."""
     model.reset_metrics()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from heteps.optimizers.kernels import Floats, checksum
-from heteps.protocol.messages.training import ModelSignature, Payload
+from heteps.protocol.messages.training import Broadcast, ModelSignature, Payload
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import PushedRows
 from heteps.workers.keras import private, rates
@@ -49,7 +49,7 @@ class ModelState:
         chiefs = self._run(self._worker.declare(self.buffers, signature, payload, self._stage_slots, tables.first_rows))
         if self._worker.earlier_rate:
             self.rate.note_change(self._worker.earlier_rate, payload.described_rate)
-        self.iterations, self.chiefs_sample = chiefs.steps, chiefs.sample  # as declared
+        self.iterations, self.chiefs_sample, self.separate = chiefs.steps, chiefs.sample, chiefs.separate  # as declared
         # Whether this worker did not have the chief's weights.
         self.differed = tables.adopt(chiefs.tables) or self.binding.first_changed() is not None
         self.binding.load()
@@ -73,12 +73,13 @@ class ModelState:
                 self.buffers.gradients[position][...] = 0
         return rows
 
-    def synchronize(self, *, stop: bool = False) -> bool:
-        """Give everyone the chief's weights, if its script has changed them. Returns whether anyone says `stop`."""
-        stop, pulled = self._run(self._worker.synchronize(changed=self.binding.capture(), stop=stop))
+    def synchronize(self, own: Payload | None = None) -> Broadcast:
+        """Give everyone the chief's weights, if its script has changed them. A payload says so itself."""
+        changed = own.changed if own else self.binding.capture()
+        agreed, pulled = self._run(self._worker.synchronize(changed=changed, payload=own))
         if pulled:
             self.binding.load()
-        return stop
+        return agreed
 
     def set_iterations(self, counts: Sequence[int]) -> None:
         for optimizer, count in zip(self._optimizers, counts, strict=True):

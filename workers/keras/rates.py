@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from heteps.protocol.messages.training import Payload
 from heteps.workers.connection import Connection
 from heteps.workers.keras import private
 
@@ -48,14 +47,16 @@ class SharedRate:
                     stacklevel=1,
                 )
 
-    def synchronize(self, optimizer: Any) -> None:
-        """Wait for every worker, and take the chief's rate. A recorded one must not undo a change of the script."""
+    def own(self, optimizer: Any) -> float | None:
+        """This worker's rate, unless that follows a schedule."""
         rate = optimizer.learning_rate
-        own = float(rate.numpy()) if isinstance(rate, keras.Variable) else None
-        chiefs = self._connection.run(self._worker.barrier(Payload(rate=own))).chief.rate
+        return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
+
+    def adopt(self, optimizer: Any, own: float | None, chiefs: float | None) -> None:
+        """Take the chief's rate from the last collective. A recorded one must not undo a change of the script."""
         if own is None or chiefs is None:
             return
         if self._worker.resumed and chiefs != own and own != self._last.get(optimizer):  # the script has set it
             self.note_change(f"{chiefs:.5g}", f"{own:.5g}")
         self._last[optimizer] = own if self._worker.resumed and self._changed else chiefs
-        rate.assign(self._last[optimizer])
+        optimizer.learning_rate.assign(self._last[optimizer])

@@ -7,7 +7,7 @@ from heteps.errors import Fenced, HetepsError
 from heteps.protocol.effects import Coroutine
 from heteps.protocol.messages.base import Range
 from heteps.protocol.messages.leases import EpochResult, Lease, RequestLease
-from heteps.protocol.messages.training import EpochSignature
+from heteps.protocol.messages.training import EpochSignature, Payload
 from heteps.workers.exchange import Update
 from heteps.workers.leases import Batch, Epoch
 from heteps.workers.local.exchange import LocalExchange
@@ -29,11 +29,12 @@ class LocalTrainer(Trainer):
         self._local, self._ahead = local, worker.prefetch
         self.lookahead = 0  # the batches that its learner loads ahead, and so wants to find in `upcoming`
 
-    def open_epoch(self, signature: EpochSignature, seed: int, fingerprint: int | None = None) -> Coroutine[Epoch]:
+    def open_epoch(self, signature: EpochSignature, seed: int, payload: Payload | None = None) -> Coroutine[Epoch]:
         with suppress(HetepsError):  # of an epoch that the script has broken out of
             yield from self._discard_prefetched()
-        epoch = yield from super().open_epoch(signature, seed, fingerprint)
-        self._local.begin_epoch()
+        epoch = yield from super().open_epoch(signature, seed, payload)
+        if not epoch.opened.called_off:
+            self._local.begin_epoch()
         return epoch
 
     def next_batch(self, epoch: Epoch) -> Coroutine[Batch | None]:

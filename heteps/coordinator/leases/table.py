@@ -207,6 +207,10 @@ class LeaseTable:
         self.keep_only(set())
         self._pool.clear()
 
+    def compact(self) -> None:
+        """Free what is kept for each worker, once the epoch is long over."""
+        self.waiting, self.batches, self._sequences = {}, {}, {}
+
     def await_flush(self, takers: Iterable[int]) -> None:
         """Keep the epoch from settling until each of these has asked for a lease, which it does after a flush."""
         self.orphans = []  # that settling covers them

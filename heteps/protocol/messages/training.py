@@ -80,6 +80,13 @@ class Payload(Struct, omit_defaults=True):
     sample: bytes = b""  # with a model: the encoded fingerprint of the data and state that it is trained with
     stop: bool = False
     changed: bool = False  # whether the script has set the weights
+    # Of an epoch's opening: it is called off if any worker says `changed`, or has another fingerprint than the chief.
+    # The workers then come to agree in further collectives, and open the epoch again.
+    tentative: bool = False
+    learning_rates: list[float | None] = []  # of each optimizer, unless it has a schedule
+    # With a model: its `fit` agrees on the weights, on each `rate` and on the logs in separate collectives, as it did
+    # in the earlier release that has declared it.
+    separate: bool = False
     rate: float | None = None
     logs: Logs | None = None
     sums: dict[str, list[float]] = {}
@@ -90,7 +97,7 @@ class Payload(Struct, omit_defaults=True):
     described_rate: str = ""  # with a model: its learning rate or schedule, in words
 
 
-class Broadcast(Struct):
+class Broadcast(Struct, omit_defaults=True):
     """What every worker learns from a collective: the chief's payload, and a few values combined over all payloads."""
 
     chief: Payload = field(default_factory=Payload)
@@ -99,6 +106,7 @@ class Broadcast(Struct):
     sums: dict[str, list[float]] = {}
     means: dict[str, float] = {}
     epoch: int = 0  # that it starts, counted over the whole job
+    called_off: bool = False  # whether it was a tentative opening that starts none
     chunks: list[Chunk] = []  # by rank
     pushes: int = 0  # the most
     rates: list[str] = []  # every `described_rate`
@@ -112,6 +120,8 @@ class Released(Struct):
     is_chief: bool
     past: bool  # the job has gone beyond this collective, and the worker is catching up
     resumed: bool = False  # it was recorded by an earlier run, and comes from a checkpoint
+    period: int = 0  # the collective so many numbers later is the same again,
+    until: int = 0  # as long as its number is below this
 
 
 class Arrive(Message[Released]):

@@ -1,5 +1,7 @@
 """A job as the leader records it, against the job itself."""
 
+from itertools import product
+
 import msgspec
 import pytest
 
@@ -31,7 +33,7 @@ def whole(job):
     values = {name: value for name, value in vars(job).items() if name not in PARTS | REBUILT}
     values |= {name: value for name, value in vars(job.membership).items() if name not in MEMBERSHIP_REBUILT}
     values |= {"epochs": [(type(epoch).__name__, epoch.signature, epoch.record) for epoch in job.epochs]}
-    values |= {"events": list(job.events), "expected": list(values["expected"])}
+    values |= {"events": list(job.events), "expected": list(values["expected"]), "collectives": job.collectives.runs}
     plain = msgspec.to_builtins(values, enc_hook=lambda settings: settings.model_dump())
     return msgspec.msgpack.decode(msgspec.msgpack.encode(plain))  # in which a tuple equals a list
 
@@ -43,8 +45,10 @@ def test_a_job_survives_its_record_throughout(mode):
         for epoch in range(12):  # past 10, where the keys of a series no longer sort as numbers
             yield from worker.epoch(EXAMPLES if epoch < 2 else 5)
             yield from worker.protocol.barrier(Payload(logs={"loss": 1 / (1 + epoch)}))
-        for sequence in range(3):
-            yield from worker.protocol.draw(7, sequence)
+        for number in range(45):  # which are folded
+            yield from worker.protocol.barrier(Payload(seed=number % 2 * (number < 25)))
+        for stream, sequence in product((7, 8), range(3)):
+            yield from worker.protocol.draw(stream, sequence)
         yield 3.0
 
     def compare(lagging=LAGGING):

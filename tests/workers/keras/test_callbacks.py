@@ -143,3 +143,34 @@ def test_under_compression_callbacks_still_see_the_true_weights(strategy, monkey
     plain, ours = both(strategy, lambda: mlp("sgd"), train)
     np.testing.assert_array_equal(seen[-1], ours.get_weights()[0])
     assert 0 < np.abs(seen[-1] - plain.get_weights()[0]).max() < 1e-4  # rounding the weights would move them by 1e-3
+
+
+class HalvingFirst(callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.model.set_weights([weight / 2 for weight in self.model.get_weights()])
+
+
+def test_weights_that_are_set_as_an_epoch_begins_are_those_that_it_trains(strategy):
+    assert_trains_like_keras(strategy, mlp, epochs=3, callbacks=lambda: [HalvingFirst()])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "each"),
+    [
+        ({}, 1),
+        ({"validation_data": (X, Y)}, 2),
+        ({"callbacks": [callbacks.LearningRateScheduler(lambda epoch: 0.01 / (1 + epoch))]}, 2),
+        ({"callbacks": [callbacks.EarlyStopping("loss", patience=9)]}, 3),
+    ],
+    ids=["plain", "validation", "scheduler", "early stopping"],
+)
+def test_an_epoch_has_only_the_collectives_that_the_script_needs(one_server, arguments, each):
+    (strategy, server), counts = one_server, []
+    for epochs in (2, 5):
+        with strategy.scope():
+            model = mlp()
+        before = strategy._connection.worker.collectives
+        history = model.fit(X, Y, epochs=epochs, verbose=0, **arguments).history
+        counts.append(strategy._connection.worker.collectives - before)
+    assert counts[1] - counts[0] == 3 * each
+    assert [epoch.logs["loss"] for epoch in server.status().epochs[-5:]] == history["loss"]
