@@ -11,6 +11,7 @@ from heteps.tables.keys import GOLDEN, mix
 Indices = NDArray[np.intp]
 
 MOST_LISTED = 1 << 20  # examples: listing so many takes 8 MiB, and about 10 ms
+SEEDS = 1 << 32  # a seed is below this
 _BLOCK = 2048  # positions that are computed at once
 _ROUNDS = 6
 _mixed = vars(mix)["py_func"]  # on whole arrays, so that no kernel has to be loaded

@@ -131,6 +131,8 @@ def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
     for collective in saved["collectives"]:
         if mark := {"EpochSignature": "listed", "ModelSignature": "separate"}.get(collective["signature"]["type"]):
             collective["broadcast"]["chief"][mark] = True
+        elif "fingerprint" in collective["broadcast"]["chief"]:  # in which a PyTorch or JAX loop agrees on an order
+            collective["broadcast"]["chief"]["listed"] = True
     return saved | {"runs": [[number, 1, [each], number] for number, each in enumerate(saved["collectives"])]}
 
 

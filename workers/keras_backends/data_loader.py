@@ -12,23 +12,24 @@ from heteps.workers import randomness
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.sources import Arrays, BatchedSource, View, batch_checksum
 from heteps.workers.loop.data import Wanted
-from heteps.workers.torch.batches import BatchLoader, WholeBatches, check, draw
+from heteps.workers.torch.batches import BatchLoader, WholeBatches, check
+from heteps.workers.torch.samplers import draw
 
 
 class _Batches:
     """A loader's batches in one order of its sampler, by number. They are loaded in this process."""
 
-    def __init__(self, loader: Any, seed: int) -> None:
+    def __init__(self, loader: Any, seed: int, *, listed: bool = False) -> None:
         self._whole = WholeBatches(loader)
         with randomness.seeded(seed):
-            self.keys = draw(loader)
+            self.keys = draw(loader, listed=listed)
         self.num_batches = len(self.keys)
 
     def __getitem__(self, number: int) -> Any:
         return self._whole[self.keys[number]]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._whole.__getitem__, self.keys)
+        return map(self.__getitem__, range(self.num_batches))
 
 
 class LoaderSource(BatchedSource):
@@ -66,7 +67,7 @@ class LoaderSource(BatchedSource):
             return batch_checksum(self._standard(_Batches(self._data, 0)[0]))
 
     def restart(self, seed: int, *, listed: bool = False) -> None:
-        self._keys, self._last = _Batches(self._data, seed).keys, None
+        self._keys, self._last = _Batches(self._data, seed, listed=listed).keys, None
         if len(self._keys) != self.indexed.num_batches:
             raise Unsupported("a DataLoader whose length changes", "Keep its length, or call `fit` for each length.")
 

@@ -1,4 +1,4 @@
-"""The batches of any DataLoader of a map-style dataset: drawing their keys, and loading those that a worker leases."""
+"""The batches of any DataLoader of a map-style dataset: loading those that a worker leases."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from heteps.errors import Unsupported
 from heteps.protocol.messages.base import Range
 from heteps.workers.loop.data import Keys, Wanted
+from heteps.workers.torch.samplers import samplers
 
-MOST_EXAMPLES = 100_000_000  # of an epoch, whose indices every worker holds in memory
-_MOST_PASSES = 100  # through the dataset, after which a sampler with no length is taken to have no end
 _OF_PROCESSES = ("num_workers", "persistent_workers", "multiprocessing_context", "worker_init_fn", "timeout")
 _KEPT = (*_OF_PROCESSES, "prefetch_factor", "pin_memory")  # of a loader's settings
 
@@ -98,34 +97,8 @@ class BatchLoader:
         self._requests.asked.clear()
 
 
-def size_of(loader: DataLoader[Any]) -> int:
-    """The examples of a full batch, or 1 if its sampler does not say."""
-    return int(getattr(loader.batch_sampler, "batch_size", None) or 1)
-
-
-def draw(loader: DataLoader[Any]) -> list[Keys]:
-    """The keys of each batch in one pass of its sampler."""
-    batches, examples = list[Keys](), 0
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    try:
-        size, most = len(sampler) * size_of(loader), MOST_EXAMPLES  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
-        size, most = 0, min(_MOST_PASSES * _length(loader.dataset), MOST_EXAMPLES)
-    for keys in sampler if size <= most else ():
-        batches.append([keys] if loader.batch_sampler is None else list(keys))
-        if (examples := examples + (len(batches[-1]) or 1)) > most:
-            break
-    if max(size, examples) > most:
-        raise Unsupported(f"a sampler with more than {most:,} examples in an epoch", "Let it end sooner.")
-    return batches
-
-
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _length(dataset: Any) -> int:
-    return len(dataset) if hasattr(dataset, "__len__") else MOST_EXAMPLES
 
 
 def check(loader: DataLoader[Any]) -> None:
@@ -139,8 +112,7 @@ def check(loader: DataLoader[Any]) -> None:
             f"{type(loader).__name__}, a DataLoader with an `__iter__` of its own",
             "Use a plain DataLoader, and move what that method does into `collate_fn`.",
         )
-    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-    if split := next((each for each in samplers if getattr(each, "num_replicas", 1) > 1), None):
+    if split := next((each for each in samplers(loader) if getattr(each, "num_replicas", 1) > 1), None):
         raise Unsupported(
             f"a {type(split).__name__} that gives each worker a part of the data",
             "heteps divides the data itself, so use shuffle=True in its place.",

@@ -2,17 +2,17 @@
 
 import random
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
-from heteps.workers.loop.data import Data, Keys, Wanted
-from heteps.workers.torch import batches
+from heteps.workers.loop.data import Batches, Data, Wanted, some_labels
+from heteps.workers.torch import batches, samplers
 from heteps.workers.torch.batches import BatchLoader
 
-_COMPARED = 4096  # indices or labels
+_COMPARED = 4096  # indices
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -38,11 +38,9 @@ class LoaderData(Data):
     def __init__(self, loader: DataLoader[Any]) -> None:
         batches.check(loader)
         self._loader = loader
-        sampler = loader.batch_sampler
-        self.batch_size = batches.size_of(loader)
-        self.can_cut = type(sampler) is BatchSampler  # whether any examples may make up a batch
-        owners = (loader, loader.sampler, sampler, getattr(sampler, "sampler", None))
-        own = (getattr(owner, "generator", None) for owner in owners)
+        self.batch_size = samplers.size_of(loader)
+        self.can_cut = type(loader.batch_sampler) is BatchSampler  # whether any examples may make up a batch
+        own = (getattr(owner, "generator", None) for owner in (loader, *samplers.samplers(loader)))
         self._generators = [
             torch.default_generator,
             *{id(g): g for g in own if isinstance(g, torch.Generator)}.values(),
@@ -63,8 +61,8 @@ class LoaderData(Data):
         self._loading = BatchLoader(own, seeds)
         self.lookahead = self._loading.lookahead
 
-    def draw(self) -> Sequence[Keys]:
-        return batches.draw(self._loader)
+    def draw(self, *, listed: bool = False) -> Batches:
+        return samplers.draw(self._loader, listed=listed)
 
     def random_states(self) -> dict[str, Any]:
         own = {f"generator {number}": each.get_state().numpy() for number, each in enumerate(self._generators)}
@@ -76,7 +74,7 @@ class LoaderData(Data):
                 generator.set_state(torch.from_numpy(state))
         super().set_random_states({name: state for name, state in states.items() if not name.startswith("generator")})
 
-    def checksum(self) -> int:
+    def checksum(self, *, listed: bool = False) -> int:
         """Of a split's indices, and of labels that are in memory. It loads nothing."""
         dataset, found = self._loader.dataset, list[Any]()
         while isinstance(dataset, Subset):
@@ -84,7 +82,7 @@ class LoaderData(Data):
             dataset = dataset.dataset
         for tensor in dataset.tensors if isinstance(dataset, TensorDataset) else ():
             if not (tensor.is_floating_point() or tensor.is_complex()):  # machines may round those differently
-                found.append(tensor[:: len(tensor) // _COMPARED + 1].reshape(-1)[:_COMPARED].tolist())
+                found.append(some_labels(tensor, listed=listed))
         return zlib.crc32(repr(found).encode())
 
     def load(self, batch: Wanted, upcoming: Iterator[Wanted]) -> Any:

@@ -1,6 +1,7 @@
 """The JAX adapter: alone against plain JAX, and on several workers against exact counts. Workers are threads."""
 
 import time
+import tracemalloc
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import heteps.jax
 from heteps import Client, HetepsError
 from heteps.workers.jax.strategy import JaxStrategy
 from heteps.workers.local.pacing import Pacing
+from heteps.workers.order import MOST_LISTED
 from tests.support.threaded_jobs import job
 
 X = np.random.default_rng(0).standard_normal((100, 8), np.float32)
@@ -175,3 +177,49 @@ def test_refusals(changed, message):
 def test_another_mode_is_refused():
     with pytest.raises(HetepsError, match='mode="async" with JAX'):
         heteps.jax.Strategy("async")
+
+
+def rows_of(*data, **options):
+    """The batches of a lone worker's epoch."""
+    seen = []
+    with Client() as client:
+        strategy_of(client).epoch(lambda *given: seen.append(given[2]) or given[:2], WEIGHTS, (), *data, **options)
+    return seen
+
+
+def test_a_long_epoch_has_each_example_once_in_an_order_that_numpys_seed_decides():
+    def order(seed, examples=MOST_LISTED + 5, **options):
+        np.random.seed(seed)
+        return np.concatenate(rows_of(range(3, 3 + 2 * examples, 2), batch_size=1 << 18, **options)) // 2 - 1
+
+    first = order(0)
+    assert np.array_equal(np.sort(first), np.arange(MOST_LISTED + 5))
+    assert np.array_equal(order(0, drop_last=True), first[:MOST_LISTED])
+    assert np.mean(order(1) == first) < 0.001
+    assert np.array_equal(order(0, MOST_LISTED), np.random.RandomState(0).permutation(MOST_LISTED))
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_an_epoch_of_a_billion_examples_takes_no_memory_and_reads_few_pages(shuffle):
+    class Labels:
+        shape, dtype = (10**9,), np.dtype(np.int32)
+
+        def __getitem__(self, rows):
+            pages.update(rows // 1024)
+            return np.zeros(len(rows), self.dtype)
+
+    def step(weights, state, rows, labels):
+        raise InterruptedError(rows)
+
+    pages = set()
+    rows_of(X, batch_size=50)
+    with Client() as client:
+        tracemalloc.start()
+        try:
+            with pytest.raises(InterruptedError) as first:
+                strategy_of(client).epoch(step, WEIGHTS, (), range(10**9), Labels(), batch_size=32, shuffle=shuffle)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 4 << 20 and len(pages) < 100
+    assert (first.value.args[0].max() > 10**8) == shuffle

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, WeightedRandomSampler
 
 import heteps.torch
 from heteps import HetepsError
@@ -79,7 +79,7 @@ def test_objects(strategy, make, message):
         strategy.prepare(make())
 
 
-@pytest.mark.parametrize("sampler", [itertools.cycle([0]), RandomSampler(DATA, True, 10**12)], ids=["endless", "huge"])
+@pytest.mark.parametrize("sampler", [itertools.cycle([0]), WeightedRandomSampler([1], 10**12)], ids=["endless", "huge"])
 def test_an_epoch_with_no_end(strategy, sampler):
     with pytest.raises(HetepsError, match="a sampler with more than"):
         train(*prepared(strategy, DataLoader(DATA, 8, sampler=sampler)))
