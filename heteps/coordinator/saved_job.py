@@ -127,7 +127,7 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 has no runs. It lists the order of every epoch, and its `fit` makes more collectives."""
+    """Version 2 has no runs. It lists the order of every epoch, and its epochs take more collectives."""
     for collective in saved["collectives"]:
         if mark := {"EpochSignature": "listed", "ModelSignature": "separate"}.get(collective["signature"]["type"]):
             collective["broadcast"]["chief"][mark] = True

@@ -30,6 +30,8 @@ class ArrayData(Data):
     It shuffles with `np.random.permutation`, or if that would be long with one seed from `np.random`.
     """
 
+    has_fixed_size = True
+
     def __init__(self, trees: Sequence[Any], batch_size: int, *, shuffle: bool, drop_last: bool) -> None:
         leaves, self._structure = jax.tree.flatten(tuple(trees))
         self._arrays = [_Range(leaf) if isinstance(leaf, range) else leaf for leaf in leaves]

@@ -55,6 +55,7 @@ class Data(ABC):
     """A framework's data, which draws the batches of an epoch as it would on one machine, and loads any of them."""
 
     epochs = 0  # that it has been through
+    has_fixed_size = False  # whether `draw` is known to give as many batches from any random state
     lookahead = 0  # the batches that it loads ahead
 
     def begin(self, stream: object | None) -> None:  # noqa: B027 (optional)
@@ -114,12 +115,13 @@ class Order:
         return len(self._batches) * self._reference
 
     def offer(self) -> Payload:
-        sample = zlib.compress(values.encode((self._checksum, self._states)))
-        return Payload(fingerprint=self._fingerprint(), sample=sample)
+        """The fingerprint is in its sample, since orders that differ are no reason to call an opening off."""
+        return Payload(sample=zlib.compress(values.encode((self._checksum, self._states, self._fingerprint()))))
 
     def agree(self, chiefs: Payload, who: str) -> None:
         """Take the chief's order, given its `offer`."""
-        checksum, states = values.decode(zlib.decompress(chiefs.sample))
+        checksum, states, *rest = values.decode(zlib.decompress(chiefs.sample))
+        fingerprint = rest[0] if rest else chiefs.fingerprint  # where an earlier release has it
         checks = settings.switch(settings.CHECK_DATA, default=True)
         if chiefs.listed:
             self._listed, self._checksum = True, self._data.checksum(listed=True)
@@ -128,12 +130,12 @@ class Order:
                 f"{who} has other examples than the chief: the split or the labels differ. Seed the split, or share it "
                 f"with `strategy.broadcast`. If this is intended, set {settings.CHECK_DATA}=0."
             )
-        if chiefs.fingerprint != self._fingerprint():
+        if fingerprint != self._fingerprint():
             own = self._data.random_states()
             self._data.set_random_states(states)
             self._batches = self._data.draw(listed=self._listed)
             self._data.set_random_states(own)
-        if checks and chiefs.fingerprint != self._fingerprint() and not self._data.epochs:
+        if checks and not self._data.epochs and fingerprint != self._fingerprint():
             _log.warning(
                 "heteps: %s draws its batches in another order than the chief, so an epoch repeats some examples and "
                 "misses others. Give the sampler's own generator the same seed on every worker.",

@@ -27,6 +27,7 @@ class Declaration:
     """
 
     local: LocalExchange
+    separate = True  # whether the workers must agree in a barrier before each epoch, as until a model is declared
 
     def __init__(self, connection: Connection, model: Model, mode: Mode, why_local: str) -> None:
         self._connection, self._worker, self._run = connection, connection.worker, connection.run
@@ -55,6 +56,11 @@ class Declaration:
             elif role != "trained" == self._roles[name] and name in self._were_trained:
                 sums[_FROZEN + name] = [1.0]
         return sums
+
+    def is_current(self, reference: int, batches: Batching) -> bool:
+        """After `changed_by_script`: whether `before_epoch` has nothing to do, if the sums name no change."""
+        known = all(each.name in self._roles and each.name in self._checksums for each in self._tensors)
+        return known and self._is_declared(self._variables(), reference, batches)
 
     def before_epoch(self, sums: Sums, reference: int, batches: Batching) -> bool:
         """Give every worker the chief's model. Returns whether it was declared anew."""
@@ -125,23 +131,29 @@ class Declaration:
         return {key.partition(" ")[2] for key, checksums in found.items() if len(checksums) > 1}
 
     def _declare(self, reference: int, batches: Batching) -> bool:
-        model, worker, last = self._model, self._worker, self._signature
-        variables = [self._variable(each) for each in self._tensors if self._role(each) != "own"]
-        is_current = last and worker.exchange.buffers is model.buffers  # and no other strategy's
-        if last and is_current and (last.variables, last.reference, last.batches) == (variables, reference, batches):
+        model, worker, variables = self._model, self._worker, self._variables()
+        if self._is_declared(variables, reference, batches):
             return False
         buffers = self._connection.allocate(variables)
         size, required = buffers.layout.pushed_size, Requirement("local", self._why_local)
         signature = ModelSignature(variables, reference, self._run(choose(worker, self._mode, size, required)), batches)
         model.buffers, self._signature = buffers, None
         model.store(range(len(variables)))
-        self._run(worker.declare(buffers, signature))
+        self.separate = self._run(worker.declare(buffers, signature)).separate
         model.restore(range(len(variables)))
         self._signature, self.local = signature, LocalExchange(worker, model)
         self._run(self.local.start())
         self._declared |= {each.name for each in variables}
         self._note_checksums(each.name for each in variables)
         return True
+
+    def _is_declared(self, variables: list[Variable], reference: int, batches: Batching) -> bool:
+        if not (last := self._signature) or self._worker.exchange.buffers is not self._model.buffers:
+            return False  # another strategy may have declared its model since
+        return (last.variables, last.reference, last.batches) == (variables, reference, batches)
+
+    def _variables(self) -> list[Variable]:
+        return [self._variable(each) for each in self._tensors if self._role(each) != "own"]
 
     def _role(self, tensor: Tensor) -> Role:
         role = self._roles[tensor.name]

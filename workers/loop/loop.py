@@ -121,8 +121,7 @@ class Loop:
     def epoch(self, data: Data, reference: int, batches: Batching, schedules: Schedules) -> Generator[Any, None, None]:
         """The batches that fall to this worker. After the last, the model has the true weights."""
         self.end_epoch()
-        order = self._prepare(data, reference, batches)
-        epoch = self._run(self._trainer.open_epoch(EpochSignature(order.size, data.epochs, nominal=True), 0))
+        order, epoch = self._open_epoch(data, reference, batches)
         self.open = current = OpenEpoch(epoch, data, schedules, self._model.loads)
         self._trainer.lookahead, self.last_means = data.lookahead, {}
         for schedule in schedules:
@@ -191,20 +190,40 @@ class Loop:
     def close(self) -> None:
         self._declaration.local.close()
 
-    def _prepare(self, data: Data, reference: int, batches: Batching) -> Order:
-        """Agree with the other workers on the model, and on the order."""
+    def _open_epoch(self, data: Data, reference: int, batches: Batching) -> tuple[Order, Epoch]:
+        """Agree with the other workers on the model and on the order, and open the epoch.
+
+        One collective does both, unless the model has changed, or the epoch's size may depend on the chief's order.
+        """
         self._worker.exchange.warns = False  # a model that is declared anew has all that the last one has trained
         data.begin(self._stream())
-        order = Order(data, reference)
-        payload = order.offer()
-        payload.sums = self._declaration.changed_by_script() | {_WORKERS: [1.0]}
-        agreed = self._run(self._worker.barrier(payload))
+        order, declaration, epoch = Order(data, reference), self._declaration, None
+        changes, payload = declaration.changed_by_script(), order.offer()
+        payload.sums, is_current = changes | {_WORKERS: [1.0]}, declaration.is_current(reference, batches)
+
+        def opening(brought: Payload | None = None) -> Epoch:
+            signature = EpochSignature(order.size, data.epochs, nominal=True)
+            return self._run(self._trainer.open_epoch(signature, 0, brought))
+
+        if declaration.separate or not data.has_fixed_size:
+            agreed = self._run(self._worker.barrier(payload))
+        else:
+            payload.tentative, payload.changed = True, bool(changes) or not is_current
+            epoch = opening(payload)
+            agreed = epoch.opened
         if agreed.sums[_WORKERS][0] < self._stopped_with and self._session.is_chief:
             _log.warning("heteps: a worker has left after a `break`, and the others train on. %s", _STOP_ALIKE)
         order.agree(agreed.chief, self._session.client.who)
-        if self._declaration.before_epoch(agreed.sums, reference, batches):
-            self._take_declaration()
-        return order
+        if epoch is None or agreed.called_off:
+            if declaration.before_epoch(agreed.sums, reference, batches):
+                self._take_declaration()
+            return order, opening()
+        if not is_current:  # it has come after the epoch's start
+            raise HetepsError(
+                f"{self._session.client.who} has another model or batch size than the job has trained this epoch with. "
+                "Give every worker the same script. To start afresh, give --checkpoint-dir another folder."
+            )
+        return order, epoch
 
     def _take_declaration(self) -> None:
         self._trainer, self._worker.local = LocalTrainer(self._worker, self._learner, self._declaration.local), self

@@ -40,6 +40,7 @@ class LoaderData(Data):
         self._loader = loader
         self.batch_size = samplers.size_of(loader)
         self.can_cut = type(loader.batch_sampler) is BatchSampler  # whether any examples may make up a batch
+        self.has_fixed_size = samplers.has_fixed_size(loader)
         own = (getattr(owner, "generator", None) for owner in (loader, *samplers.samplers(loader)))
         self._generators = [
             torch.default_generator,

@@ -13,6 +13,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from heteps.errors import Unsupported
@@ -24,6 +25,7 @@ KeysAt = Callable[[int, int], Keys]  # what a sampler yields from one position u
 MOST_EXAMPLES = 100_000_000  # of an epoch whose keys every worker lists
 _MOST_PASSES = 100  # through the dataset, after which a sampler with no length is taken to have no end
 _VAST = 1 << 62  # so many numbers that the remainders of a few of them are as good as independent
+_OF_FIXED_SIZE = (DistributedSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def samplers(loader: DataLoader[Any]) -> list[Any]:
@@ -35,6 +37,14 @@ def samplers(loader: DataLoader[Any]) -> list[Any]:
 def size_of(loader: DataLoader[Any]) -> int:
     """The examples of a full batch, or 1 if its sampler does not say."""
     return int(getattr(loader.batch_sampler, "batch_size", None) or 1)
+
+
+def has_fixed_size(loader: DataLoader[Any]) -> bool:
+    """Whether the number of its batches is known not to be random. That of a sampler which groups by length may be."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while type(sampler) is BatchSampler:
+        sampler = sampler.sampler
+    return type(sampler) in (*_OF_FIXED_SIZE, list, range)
 
 
 def draw(loader: DataLoader[Any], *, listed: bool = False) -> Batches:

@@ -223,3 +223,12 @@ def test_an_epoch_of_a_billion_examples_takes_no_memory_and_reads_few_pages(shuf
             tracemalloc.stop()
     assert peak < 4 << 20 and len(pages) < 100
     assert (first.value.args[0].max() > 10**8) == shuffle
+
+
+def test_one_collective_opens_an_epoch_and_one_ends_it():
+    with Client() as client:
+        strategy, weights, counts = strategy_of(client), WEIGHTS, []
+        for _ in range(4):
+            weights, _ = strategy.epoch(lambda *given: (*given[:2], 1.0), weights, (), X, batch_size=50)
+            counts.append(strategy._connection.worker.collectives)
+    assert np.diff(counts).tolist() == [2, 2, 2]

@@ -1,6 +1,7 @@
 """Several workers, with real servers and links. Most tests count how often each example is applied."""
 
 import math
+import threading
 import time
 from itertools import chain, pairwise
 
@@ -12,6 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from heteps import HetepsError
 from heteps.workers.torch import staging
+from heteps.workers.torch.strategy import TorchStrategy
+from tests.support.commands import DEADLINE
+from tests.support.threaded_jobs import job
 from tests.workers.torch.support import (
     Counter,
     assert_all_equal,
@@ -389,3 +393,61 @@ def test_warnings_of_a_scheduler_that_is_not_prepared_and_of_a_script_that_ends_
     on_workers(script, (None, None))
     assert "a scheduler that is not prepared" in caplog.text
     assert "has ended its script within an epoch" in caplog.text
+
+
+def collectives_of(strategy, epoch):
+    """Those that each of three calls of `epoch` makes, after a first."""
+    counts = []
+    for _ in range(4):
+        epoch()
+        counts.append(strategy._connection.worker.collectives)
+    return [after - before for before, after in pairwise(counts)]
+
+
+@pytest.mark.parametrize("seeded", [True, False], ids=["equal generators", "other generators"])
+def test_one_collective_opens_an_epoch_and_one_ends_it(seeded):
+    def script(strategy):
+        loader = indices(200, shuffle=True)
+        loader.generator.manual_seed(0 if seeded else strategy.rank)
+        model, optimizer, loader = counter(strategy, 200, loader)
+        return collectives_of(strategy, lambda: train(model, optimizer, loader)), model.counts.tolist()
+
+    assert on_workers(script)[0] == [([2, 2, 2], [4] * 200)] * 3
+
+
+def test_workers_agree_on_a_random_number_of_batches_before_they_open_the_epoch():
+    class Uneven:
+        def __init__(self, seed):
+            self.generator = torch.Generator().manual_seed(seed)
+
+        def __iter__(self):
+            return (each.tolist() for each in torch.arange(200).split(int(torch.randint(4, 30, (), **vars(self)))))
+
+    def script(strategy):
+        loader = DataLoader(indices(200).dataset, batch_sampler=Uneven(strategy.rank))
+        model, optimizer, loader = counter(strategy, 200, loader)
+        return collectives_of(strategy, lambda: train(model, optimizer, loader)), model.counts.tolist()
+
+    assert on_workers(script)[0] == [([3, 3, 3], [4] * 200)] * 3
+
+
+def test_a_late_worker_whose_model_has_changed_between_two_epochs_leaves_the_job_alone():
+    def script(client):
+        strategy = TorchStrategy(lambda: client, "auto", "none")
+        model, optimizer, loader = counter(strategy, 80, indices(80))
+        train(model, optimizer, loader)
+        if trained.is_set():
+            model.added = nn.Parameter(torch.zeros(1))
+        train(model, optimizer, loader)
+        trained.set()
+        refused.wait(DEADLINE)
+        return model.counts.tolist()
+
+    trained, refused = threading.Event(), threading.Event()
+    with job() as running:
+        first = running.start(script, "w0-0")
+        assert trained.wait(DEADLINE)
+        error = running.start(script).exception(DEADLINE)
+        refused.set()
+        assert "has another model or batch size than the job" in str(error)
+        assert first.result(DEADLINE) == [2] * 80
