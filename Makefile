@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction convergence convergence-search faults thin-link network adapters peers lora sweep soak
+.PHONY: demo test test-long lint wheel-check bench accuracy movielens sizing prediction scale convergence convergence-search faults thin-link network adapters peers lora sweep soak
 
 demo: .venv/installed
 	$(BIN)/heteps run --cluster examples/lab.yaml --report run.json examples/digits.py
@@ -37,6 +37,9 @@ sizing: .venv/installed
 
 prediction: .venv/installed
 	$(BIN)/python -m benchmarks.prediction
+
+scale: .venv/installed
+	$(BIN)/python -m benchmarks.scale
 
 faults: .venv/installed
 	$(BIN)/python -m benchmarks.faults

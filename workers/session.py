@@ -89,14 +89,14 @@ class Session:
                     return accepted(answer)
             wait.go_on(client.sought, error=LinkError)
             yield RETRY_SECONDS
-            yield from client.attempt(members.Heartbeat(self._statistics()))  # which finds a new coordinator
+            yield from client.attempt(self._sign_of_life())  # which finds a new coordinator
 
     def heartbeat(self) -> Coroutine[None]:
         """Send heartbeats until the job is over. They go on through a slow step, which is therefore no death."""
         with suppress(HetepsError):  # the script meets the same error at its next request
             while True:
                 yield WaitFor(self._has_news, self.client.deadlines.heartbeat)
-                reply = yield from self.client.attempt(members.Heartbeat(self._statistics()))
+                reply = yield from self.client.attempt(self._sign_of_life())
                 if isinstance(reply, members.Heard):
                     self._hear(reply)
 
@@ -122,6 +122,9 @@ class Session:
     def _farewell(self, message: Message[Ack]) -> Coroutine[None]:
         with suppress(HetepsError):
             yield from self.client.ask(message, min(self.client.deadlines.timeout, FAREWELL_SECONDS))
+
+    def _sign_of_life(self) -> members.Heartbeat:
+        return members.Heartbeat(self._statistics(), members.checksum_of(self.client.announced))
 
     def _statistics(self) -> members.Statistics:
         return structs.replace(self.statistics, links=self.links(), meter=self.meter.reading())

@@ -86,12 +86,14 @@ class Coordinator:
             self._detector.check()
             for member in self._members.members.values():
                 job.history.note_state(member, job.now)
-        answers = self._wake(before)
+        answers, reasons = self._wake(before), dict[object, str]()
         for respond, parked in list(self._parked.items()):
             if job.now - parked.since < PARK_SECONDS:
                 break
             self._unpark(respond)
-            answers.append((respond, Waiting(self._awaited(parked.request.message), self._progress)))
+            if (wait := _wait_of(parked.request.message)) not in reasons:
+                reasons[wait] = self._awaited(parked.request.message)
+            answers.append((respond, Waiting(reasons[wait], self._progress)))
         return answers
 
     def hear(self, instance_id: str, unreachable: str | None = None, *, busy: bool = False) -> None:
@@ -118,7 +120,7 @@ class Coordinator:
         return describe(self.job, self.missing(), epochs_from, history=history)
 
     def addresses(self) -> list[str]:
-        return [server.info.address for server in self._members.servers()]
+        return self._members.addresses()
 
     @property
     def over(self) -> bool:
@@ -149,7 +151,8 @@ class Coordinator:
         in_office = chief and member is chief and chief.collective >= len(self.job.collectives) - 1
         job = self.job
         fleet = job.shares.fleet_of(member, job.now)._replace(cut=job.cut) if member and job.is_local else None
-        return members.Heard(self.addresses(), chief.incarnation if chief and in_office else None, fleet)
+        addresses = [] if message.servers == self._members.checksum() else self.addresses()
+        return members.Heard(addresses, chief.incarnation if chief and in_office else None, fleet)
 
     def on_farewell(self, message: members.Leave | members.Resign | members.Fail, sender: Context) -> Ack:
         if (member := self._members.find(sender.instance_id)) is None:
@@ -335,3 +338,15 @@ class Coordinator:
         if isinstance(message, training.Arrive | RequestLease):
             return self.job.awaited(message)
         return _AWAITED.get(type(message), "a command")
+
+
+def _wait_of(message: object) -> object:
+    """A key that parked requests share if they wait for the same thing. Putting that in words takes a pass over all."""
+    match message:
+        case training.Arrive():
+            return training.Arrive, message.number
+        case RequestLease():
+            return RequestLease, message.epoch
+        case ChooseMode():
+            return ChooseMode, message.collective, message.measurement is None
+    return type(message)

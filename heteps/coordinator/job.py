@@ -82,6 +82,7 @@ class Job(JobRecord):
         self.shares = Shares(self.membership)
         self.cut = 0  # in local mode, the consistent cut that waits for the workers to flush
         self.measurements: dict[str, tuple[int, Measurement | None]] = {}  # by instance id, for a collective's mode
+        self.measuring = -1  # the collective for which the workers have been told to measure
         self.collectives = CollectiveLog()
         self.epochs: list[LeaseTable] = []
         self.streams: dict[int, BatchStream] = {}
@@ -253,12 +254,11 @@ class Job(JobRecord):
     def complete_collective(self) -> Collective | None:
         """The one that every worker has reached, but for stragglers, and that has yet to open."""
         collective, number = self._gathering, len(self.collectives)
-        if collective is None:
+        if collective is None or self._awaits_more():
             return None
         workers = self.membership.workers()
         behind = [worker for worker in workers if worker.collective < number]
-        passes = not behind or (all(worker.straggler for worker in behind) and not collective.needs_all)
-        return collective if passes and len(behind) < len(workers) else None
+        return collective if not (behind and collective.needs_all) and len(behind) < len(workers) else None
 
     def open_collective(self, collective: Collective) -> None:
         number = len(self.collectives)
@@ -321,8 +321,9 @@ class Job(JobRecord):
 
     def _compare(self, worker: Member, collective: Collective, arrival: Arrive) -> None:
         """Take a worker's first arrival at a collective, and check it against the others'."""
-        worker.collective, self.dirty, workers = arrival.number, True, self.membership.workers
+        worker.collective, workers = arrival.number, self.membership.workers
         worker.straggler &= arrival.number < len(self.collectives) - 1
+        self.dirty |= collective is not self._gathering or self.open_epoch is not None or not self._awaits_more()
         problem = collective.disagreement(worker.name, arrival)
         if collective is self._gathering:
             collective.payloads[worker.name] = arrival.payload
@@ -333,7 +334,7 @@ class Job(JobRecord):
                 "To start afresh, give --checkpoint-dir another folder."
             )
         elif problem:  # a worker that has joined late must not bring the job down
-            worker.state = "left"
+            self.membership.set_state(worker, "left")
             if not workers() and not self.membership.chief_done:
                 self.no_workers_since = self.now
             self.note(f"{worker.name} was turned away: its script differs.")
@@ -344,6 +345,11 @@ class Job(JobRecord):
             if first:
                 collective.broadcast.chief.sample = arrival.payload.sample
                 self.changed()
+
+    def _awaits_more(self) -> bool:
+        """Whether a worker that is no straggler has yet to reach the next collective."""
+        number = len(self.collectives)
+        return self.membership.any_worker(lambda worker: worker.collective < number and not worker.straggler)
 
     def _chief_for(self, collective: Collective) -> Member | None:
         members = self.membership

@@ -27,11 +27,11 @@ def lease(job: Job, worker: Member, request: RequestLease) -> Lease | EpochResul
         job.dirty |= leases.drained
         _observe(job, worker, request)
     if job.sizer.try_again(worker.name, job.now):
-        leases.batches = {}
+        leases.set_batches({})
     leases.clock.advance(job.now)
     if worker.incarnation not in leases.batches:
         job.size_batches()
-        leases.batches = {taker.incarnation: job.sizer.sizes[taker.name] for taker in takers(job, leases)}
+        leases.set_batches({taker.incarnation: job.sizer.sizes[taker.name] for taker in takers(job, leases)})
     most = stragglers.most_batches(job, leases, worker)
     if granted := leases.lease(worker.incarnation, request, most):
         granted.lone = job.sizer.lone and len(job.batch_sizes) == 1 and leases.has_whole_batches(granted)
@@ -53,7 +53,8 @@ def review(job: Job, leases: LeaseTable, *, serving: bool = True) -> None:
 
     `serving` is false while the servers carry out a command, and so may be holding pushes.
     """
-    leases.batches, present = {}, takers(job, leases)
+    leases.set_batches({})
+    present = takers(job, leases)
     job.size_batches()
     stragglers.take_over(job, leases, present, serving=serving)
     job.sizer.attend({w.name for w in present if leases.has_heard(w.incarnation) or not w.straggler})
@@ -68,5 +69,5 @@ def _observe(job: Job, worker: Member, request: RequestLease) -> None:
         job.size_batches()
     if job.sizer.observe(worker.name, request.batch, request.seconds, job.now, first=request.first):
         job.batch_sizes |= job.sizer.sizes
-        job.epochs[-1].batches = {}
+        job.epochs[-1].set_batches({})
     stragglers.classify(job, worker)

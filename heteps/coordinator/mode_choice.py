@@ -5,6 +5,7 @@ for the whole job: a worker that comes late or resumes gets the mode that the mo
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from heteps.config.units import show_bytes
 from heteps.coordinator.job import Job
@@ -33,16 +34,16 @@ def choose(job: Job, worker: Member, message: ChooseMode) -> Choice | None:
         return known
     entry = number, message.measurement
     last = job.measurements.get(worker.info.instance_id)
-    is_new = last is None or last[0] < number or (last[1] is None and entry[1] is not None)
-    if is_new:
+    if last is None or last[0] < number or (last[1] is None and entry[1] is not None):
         job.measurements[worker.info.instance_id] = entry
-    if _awaited(job, message):
+    told = message.measurement is None and job.measuring == number
+    if not told and job.membership.any_worker(partial(_is_awaited, job, message)):
         return None
-    job.changes += is_new
     if message.measurement is None:
+        job.changes, job.measuring = job.changes + (not told), number
         return Choice(number)
     measured = {instance: each for instance, (at, each) in job.measurements.items() if at == number and each}
-    job.choice, job.measurements = _decide(job, number, measured), {}
+    job.choice, job.measurements, job.measuring = _decide(job, number, measured), {}, -1
     job.changed()
     return job.choice
 
@@ -50,7 +51,8 @@ def choose(job: Job, worker: Member, message: ChooseMode) -> Choice | None:
 def awaited(job: Job, message: ChooseMode) -> str:
     """In words, which workers a parked request is waiting for."""
     what = "measure their steps and links" if message.measurement else "reach the same point of the script"
-    return f"{listed(worker.name for worker in _awaited(job, message)) or 'the workers'} to {what}"
+    names = (worker.name for worker in job.membership.workers() if _is_awaited(job, message, worker))
+    return f"{listed(names) or 'the workers'} to {what}"
 
 
 def local_worth(speeds: Sequence[float]) -> float:
@@ -59,14 +61,11 @@ def local_worth(speeds: Sequence[float]) -> float:
     return float(min(workers, MOST_LOCAL_WORKERS) ** (1 - _LOCAL_LOSS) / workers)
 
 
-def _awaited(job: Job, message: ChooseMode) -> list[Member]:
+def _is_awaited(job: Job, message: ChooseMode, worker: Member) -> bool:
     """One that has gone to the collective itself has another script, and the collective will say so."""
-
-    def has_come(worker: Member) -> bool:
-        number, measurement = job.measurements.get(worker.info.instance_id, (-1, None))
-        return number == message.collective and bool(measurement or not message.measurement)
-
-    return [w for w in job.membership.workers() if w.collective < message.collective and not has_come(w)]
+    number, measurement = job.measurements.get(worker.info.instance_id, (-1, None))
+    has_come = number == message.collective and bool(measurement or not message.measurement)
+    return worker.collective < message.collective and not has_come
 
 
 def _known(job: Job, number: int) -> Choice | None:
@@ -100,6 +99,7 @@ def _decide(job: Job, number: int, by_instance: Mapping[str, Measurement]) -> Ch
         remote = {address for each in measured for address, link in each.links.items() if not link.loopback}
         for address in remote & servers.keys():
             servers[address].measured_bandwidth = float(f"{8 * cards[address]:.2g}")
+            job.membership.updated(servers[address])
     if required and not required.because:
         return Choice(number, mode)
     if not any(each.links for each in measured):

@@ -67,7 +67,7 @@ class Reconciler:
             job.open_collective(collective)
             return self._next()
         workers_may_come = job.no_workers_since is not None or self._members.expected
-        if self.checkpoints.busy or self._members.workers() or workers_may_come:
+        if self.checkpoints.busy or self._members.has_workers or workers_may_come:
             return None
         return self._end() if self.checkpoints.finish() else None
 
@@ -152,7 +152,7 @@ class Reconciler:
 
     def _dismiss(self, servers: list[Member]) -> Task[None]:
         for server in servers:
-            server.state = "left"
+            self._members.set_state(server, "left")
         self._job.note(f"{listed(server.name for server in servers)} is drained, and leaves.")
         yield {}
 
@@ -166,7 +166,7 @@ class Reconciler:
                 return
         except HetepsError as error:
             for server in self._members.servers():  # none of them can be drained
-                server.state = "joined"
+                self._members.set_state(server, "joined")
             job.plan = old._replace(server_set=[server.incarnation for server in self._members.available_servers()])
             job.note(f"The shards stay where they are. {error}")
             yield from self._add_backups()
@@ -193,6 +193,6 @@ class Reconciler:
         """Shards that cannot be placed afresh just now must not go without backups meanwhile."""
         job = self._job
         if job.config.copies > 1 and not job.plan.routes[0].backup:
-            plan = with_backups_added(job.plan, self._members, job.table_bytes)
+            plan = with_backups_added(job.plan, job.signature, self._members, job.config, job.table_bytes)
             if plan and (yield from shard_tasks.add_backups(job, plan)):
                 job.note("The shards stay where they are for now, each with a copy.")

@@ -77,12 +77,14 @@ class Recorder:
             self._revision, self._changes, self._epochs = job.revision, -1, 0
             entries |= CONFIG.entry(job.config)
             job.drawn.update(job.streams)
-        if history := job.history.record(job.now):
+            for member in members.members.values():
+                members.updated(member)
+        if history := job.history.record(job.now, len(members.servers())):
             entries |= _HISTORY.entry(history) | _INTERVAL.entries(enumerate(job.history.intervals))
         if self._changes != job.changes or history:  # the job's clock must be as new as the record
             entries |= JOB.entry(job) | _MEMBERSHIP.entry(members) | _PLAN.entry(job.plan)
             entries |= _EVENTS.entry(list(job.events)) | _BATCHES.entry(job.batch_sizes)
-            entries |= MEMBER.entries(members.members.items())
+            entries |= MEMBER.entries(members.take_unrecorded())
             entries |= _RUN.entries(job.collectives.take_unrecorded())
             entries |= _EPOCH.entries((leases.number, leases.record) for leases in job.epochs[self._epochs :])
             self._changes, self._epochs = job.changes, max(len(job.epochs) - 1, 0)

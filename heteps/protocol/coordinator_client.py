@@ -99,7 +99,7 @@ class CoordinatorClient:
         (answer,) = yield from send([(address, Request(message, self.context()))], timeout)
         self._time(started, timeout, answered=not retryable(answer))
         if not isinstance(answer, Failure):
-            if isinstance(answer, ServerList):
+            if isinstance(answer, ServerList) and answer.addresses:
                 self.announced = answer.addresses
             return answer
         if retryable(answer) or (self._elects and answer.is_a(OtherJob)):

@@ -44,8 +44,9 @@ class Leader:
         self._voters = record.VOTERS.get(state.entries) or []
         state.begin_term(term)
         self._voters_index = state.applied.last_index + 1  # they may change again once this is committed
+        self._committed = 0
         self._open_folder()
-        self.commit([])
+        self.commit([], review=True)
 
     @property
     def transferring(self) -> bool:
@@ -70,7 +71,7 @@ class Leader:
         if poll.applied.term == self._state.applied.term:
             self._match_index[follower] = max(poll.applied.last_index, self._match_index.get(follower, 0))
         self._followers[respond] = poll.received, self._now()
-        self.commit([])
+        self.commit([], review=True)
 
     def tick(self, connected: Container[str] = ()) -> None:
         now = self._now()
@@ -80,7 +81,7 @@ class Leader:
         if not self.transferring:
             if now - self._tried > _REOPEN_SECONDS:
                 self._open_folder()
-            self.commit(self.coordinator.tick(now, connected))
+            self.commit(self.coordinator.tick(now, connected), review=True)
         heartbeat = min(PARK_SECONDS, self._job.config.deadlines.control / 5)  # well short of the election timeout
         self._answer_followers([respond for respond, (_, at) in self._followers.items() if now - at >= heartbeat])
 
@@ -91,19 +92,23 @@ class Leader:
         for respond in waiting:
             respond(NOT_LEADER)
 
-    def commit(self, answers: Answers) -> None:
-        """Write what has changed in the job, and send the answers whose writes are committed."""
+    def commit(self, answers: Answers, *, review: bool = False) -> None:
+        """Write what has changed in the job, and send the answers whose writes are committed.
+
+        Most requests change nothing, and need no look at the followers. `review` asks for one all the same.
+        """
         if changes := self._recorder.changes():
             self._write(changes | record.TERM.entry(self._state.applied.term))
-        if self._job.ended is not None:
-            self._end_index = min(self._end_index, self._state.applied.last_index)
-        self._reconfigure()
+        if review := review or bool(changes):
+            if self._job.ended is not None:
+                self._end_index = min(self._end_index, self._state.applied.last_index)
+            self._reconfigure()
+            self._committed = self._commit_index()
         self._uncommitted.extend((self._state.applied.last_index, respond, answer) for respond, answer in answers)
-        commit_index = self._commit_index()
-        while self._uncommitted and self._uncommitted[0][0] <= commit_index:
+        while self._uncommitted and self._uncommitted[0][0] <= self._committed:
             _, respond, answer = self._uncommitted.popleft()
             respond(answer)
-        if self._voters or self.transferring:  # otherwise the followers can wait for their next heartbeat
+        if review and (self._voters or self.transferring):  # otherwise the followers can wait for their next heartbeat
             self._answer_followers([r for r, (at, _) in self._followers.items() if at != self._state.applied])
         if self.transferring:
             self._checkpoints.close()

@@ -80,6 +80,18 @@ def test_a_gradient_that_is_not_finite_is_refused_named_and_computed_again():
     assert all(when(result.report, f"A gradient of {name} held NaN") for name in named)
 
 
+def test_a_follower_that_alone_knows_of_the_end_tells_the_other():
+    """It must refuse the other its vote, so it has to lead itself."""
+
+    def run(*faults):
+        return count(job(*faults, copies=2, timeout=30), examples=160, epochs=1)
+
+    end = run().seconds
+    deaf = Fault("partition", "s-2", peer="s-0", at=end - 0.005, seconds=60)
+    result = run(deaf, kill := Fault("kill", "s-0", at=end + 0.008))
+    assert result.report["state"] == "finished" and result.fired[deaf] and result.fired[kill]
+
+
 def test_one_that_recurs_ends_the_job():
     with pytest.raises(HetepsError, match=r"counts on w-\d holds NaN or infinity.* 3 times in a row"):
         spoiled(range(4, 1000))

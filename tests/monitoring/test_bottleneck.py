@@ -157,7 +157,7 @@ def test_work_between_epochs(monkeypatch):
     barrier = Worker.barrier
 
     def validated(self, payload, signature=None):
-        if signature is None:  # the barrier at an epoch's end
+        if payload.logs is not None:  # an epoch has ended
             yield 2.0 if self.session.client.who == "fast-1" else 0.0
         return (yield from barrier(self, payload, signature))
 

@@ -44,7 +44,7 @@ def validate(monkeypatch, seconds, who):
 
     def validated(self, payload, signature=None):
         name = self.session.client.who
-        if signature is None:
+        if payload.logs is not None:
             epochs[name] = epochs.get(name, 0) + 1
             yield seconds if who(name, epochs[name]) else 0.0
         return (yield from barrier(self, payload, signature))

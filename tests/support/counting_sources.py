@@ -12,7 +12,6 @@ import pytest
 import tensorflow as tf
 from msgspec.structs import replace
 
-from heteps.protocol.messages.training import Payload
 from heteps.testing import script
 from heteps.workers import randomness
 from heteps.workers.keras.arguments import FitArguments
@@ -113,10 +112,10 @@ def counting_source(kind, *, generator_bytes=GeneratorSource.kept_bytes):
             pipelines.append(self.pipeline)
             learner.load_batch = self.load_batch
 
-        def open_epoch(self, signature, seed):
+        def open_epoch(self, signature, seed, payload):
             with randomness.continued(self.streams):
                 proposal = self.pipeline.propose(signature)
-            epoch = yield from super().open_epoch(signature, proposal[0], Payload(fingerprint=proposal[1]))
+            epoch = yield from super().open_epoch(signature, proposal[0], replace(payload, fingerprint=proposal[1]))
             with randomness.continued(self.streams):
                 self.pipeline.begin(epoch)
             self.furthest = 0

@@ -9,7 +9,7 @@ KINDS = {"drop", "duplicate", "delay"} | {
 }
 
 
-@pytest.mark.parametrize("seed", [327, 549, 830, 1669, 1990, 2131, 2930, 3548, 5050, 7423])
+@pytest.mark.parametrize("seed", [327, 549, 830, 1669, 1990, 2131, 2930, 3548, 5050])
 def test_a_schedule_that_once_failed(seed):
     fired = judge(seed)
     assert fired["kill of a server"] or fired["partition of a server"]

@@ -92,10 +92,10 @@ def take_over(job: Job, leases: LeaseTable, takers: list[Member], *, serving: bo
 def should_give_up(job: Job, leases: LeaseTable, worker: Member) -> bool:
     """Whether a worker in local mode is to leave the rest of its file to a far faster one that is idle."""
     paces, holding = job.sizer.paces, leases.holding(worker.incarnation)
-    idle = [other for other in job.membership.workers() if other.incarnation in leases.waiting]
-    if not (idle and holding and paces.typical):
+    if not (leases.waiting and holding and _is_slow(job, worker)):
         return False
-    return _outpaced(job, leases, worker, holding, max(paces.speed(other.name) for other in idle))
+    idle = [other for other in job.membership.workers() if other.incarnation in leases.waiting]
+    return bool(idle) and _outpaced(job, leases, worker, holding, max(paces.speed(other.name) for other in idle))
 
 
 def _stalled(job: Job, worker: Member, elapsed: float, typical: Typical) -> bool:

@@ -5,7 +5,7 @@ In bounded and sync mode a lease is one step. The coordinator grants those, sinc
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -88,7 +88,8 @@ class LeaseTable:
         self.reviewed = False  # whether a takeover has been considered since the pool ran out
         self.orphans: list[Range] = []  # the leases of workers that have gone. Only the shards know what is left
         self.counted = 0  # examples that count towards the job's iterations, when the shards last said
-        self.batches: dict[int, int] = {}  # the takers' batch sizes by incarnation, until either changes
+        self.batches: Mapping[int, int] = {}  # the takers' batch sizes by incarnation, until either changes
+        self._all_batches = 0  # their sum
         self._pool = deque([(0, record.size)] if record.size else [])  # what is not leased
         self._uneven = RangeSet()  # what only some shards had, when it was leased again
         self._taken_over = RangeSet()
@@ -104,6 +105,9 @@ class LeaseTable:
     def exhausted(self) -> bool:
         """Whether all that is left is leased."""
         return not self._pool
+
+    def set_batches(self, batches: Mapping[int, int]) -> None:
+        self.batches, self._all_batches = batches, sum(batches.values())
 
     def has_heard(self, holder: int) -> bool:
         return holder in self._sequences
@@ -153,7 +157,7 @@ class LeaseTable:
         left = self._left()
         if self.record.size == _ENDLESS and expected > left:
             left = expected - left
-        return left + sum(self.batches.values()) / 2
+        return left + self._all_batches / 2
 
     def holding(self, holder: int) -> Holding | None:
         """What the epoch waits for from a worker."""
@@ -261,7 +265,7 @@ class LeaseTable:
         start, batch = self._pool[0][0], self.batches[holder]
         if unit := self.signature.unit:
             return Lease(self._take(unit - start % unit), batch)
-        count = max(1, int(min(request.batches, self._left() // sum(self.batches.values()) // 2, most / 2)))
+        count = max(1, int(min(request.batches, self._left() // self._all_batches // 2, most / 2)))
         return Lease(self._take(count * batch), batch)
 
     def _take(self, most: int) -> Range:

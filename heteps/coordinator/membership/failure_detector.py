@@ -31,6 +31,10 @@ class FailureDetector:
     def _deadlines(self) -> Deadlines:
         return self._job.deadlines
 
+    @property
+    def _fresh_seconds(self) -> float:
+        return self._deadlines.control / 2
+
     def join(self, message: Join, sender: Context) -> Member | None:
         """Admit a new member, or take back a known one. None means that it must wait."""
         job, members = self._job, self._members
@@ -80,7 +84,7 @@ class FailureDetector:
         self._refuse_serving(member)
         if was_chief := member.live and member.info.instance_id == members.chief:
             members.chief_done = not job.collectives or job.collectives[-1].heard_by == member.info.instance_id
-        member.state = "left"
+        members.set_state(member, "left")
         members.expected.pop(member.name, None)
         if was_chief and declined and not members.chief_done and members.appoint() is None:
             job.no_workers_since = job.now
@@ -137,7 +141,8 @@ class FailureDetector:
         for name in [name for name, since in members.expected.items() if job.now - since > timeout]:
             members.excuse(name)
             job.note(f"{name} has not started again in {timeout:g} s.")
-        for member in [m for m in members.members.values() if m.live and not self._fresh(m)]:
+        fresh = self._fresh_seconds
+        for member in [m for m in members.members.values() if m.live and job.now - m.seen > fresh]:
             silent = job.now - member.seen
             allowed = self._allowed_silence(member)
             if silent > allowed and not members.started:
@@ -203,7 +208,7 @@ class FailureDetector:
 
     def _start_draining(self, server: Member, *, force: bool) -> None:
         job, members = self._job, self._members
-        server.state = "draining"
+        members.set_state(server, "draining")
         try:
             others = len(members.available_servers())
             if not members.started:
@@ -215,7 +220,7 @@ class FailureDetector:
             if job.model >= 0:
                 job.replan()
         except HetepsError as error:
-            server.state = "joined"
+            members.set_state(server, "joined")
             raise HetepsError(f"{server.name} cannot be drained. {error}") from None
         job.changed()
 
@@ -256,10 +261,10 @@ class FailureDetector:
     def _is_last_needed(self, worker: Member) -> bool:
         """Whether the job, without this worker, would have nobody to do what is left."""
         members = self._members
-        if not members.started or any(other is not worker for other in members.workers()):
+        if not members.started or members.any_worker(lambda other: other is not worker):
             return False
         finished = any(other.state == "left" and other.incarnation for other in members.of("worker"))
         return not finished or worker is members.live_chief() or self._job.open_epoch is not None
 
     def _fresh(self, member: Member) -> bool:
-        return self._job.now - member.seen <= self._deadlines.control / 2
+        return self._job.now - member.seen <= self._fresh_seconds

@@ -1,22 +1,24 @@
 """A job's members: who is in it, who is missing or lost, each worker's rank, and who is chief."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
-from heteps.config import devices
+from heteps.config import devices, settings
 from heteps.config.cluster import Cluster, Group, ServerGroup, WorkerGroup
 from heteps.config.deadlines import DelayEstimate
 from heteps.coordinator.placement.dense import FIRST_GPU, Capacity
 from heteps.errors import HetepsError, NeedsGpu, suggestion
 from heteps.protocol.messages.commands import Fence
-from heteps.protocol.messages.members import MemberInfo, Position, Role, Statistics
+from heteps.protocol.messages.members import MemberInfo, Position, Role, Statistics, checksum_of
 
 G = TypeVar("G")
+State = Literal["joined", "draining", "lost", "left"]  # one that is lost may come back
 
 
 class NodeRanks(NamedTuple):
@@ -31,12 +33,13 @@ class Member(Struct, dict=True, eq=False):
     """One process of a job, known by its instance id. The fields are recorded, and the other attributes are not.
 
     Its incarnation is a fencing number: it gets a new one whenever what it has in flight must not arrive.
+    Whoever changes a field calls `Membership.updated`.
     """
 
     name: str
     incarnation: int  # unique in the job
     info: MemberInfo
-    state: Literal["joined", "draining", "lost", "left"] = "joined"  # one that is lost may come back
+    state: State = "joined"
     rank: int | None = None
     node_ranks: NodeRanks | None = None
     stale: int = 0  # pushes that were refused, under this name
@@ -78,6 +81,42 @@ class MembershipRecord:
     expected: dict[str, float] = field(default_factory=dict)  # workers that are starting again, and since when
 
 
+class _Lists:
+    """The members of one role, in the orders that are asked for. Each list is made at its first use."""
+
+    def __init__(self, role: Role, members: Mapping[str, Member], first: Iterable[str]) -> None:
+        self._role, self._members, self._first = role, members, first
+
+    @cached_property
+    def listed(self) -> list[Member]:
+        names = dict.fromkeys([*self._first, *self._members])
+        return [member for name in names if (member := self._members.get(name)) and member.info.role == self._role]
+
+    @cached_property
+    def joined(self) -> list[Member]:
+        return [member for member in self.listed if member.state == "joined"]
+
+    @cached_property
+    def live(self) -> list[Member]:
+        return [member for member in self._by_rank if member.live]
+
+    @cached_property
+    def ranked(self) -> list[Member]:
+        return [member for member in self._by_rank if member.rank is not None]
+
+    @cached_property
+    def addresses(self) -> list[str]:
+        return [member.info.address for member in self.live]
+
+    @cached_property
+    def checksum(self) -> int:
+        return checksum_of(self.addresses)
+
+    @cached_property
+    def _by_rank(self) -> list[Member]:
+        return sorted((m for m in self._members.values() if m.info.role == self._role), key=lambda m: m.rank or 0)
+
+
 class Membership(MembershipRecord):
     """The members of a job by name, set against those that its cluster file lists."""
 
@@ -94,6 +133,28 @@ class Membership(MembershipRecord):
         # Where a cluster is only counts, names carry no settings, and any name may take a place.
         self._any_name = cluster == Cluster.of(*map(len, self._first.values()))
         self._by_id: dict[str, Member] = {}
+        self._lists = {role: _Lists(role, self.members, first) for role, first in self._first.items()}
+        self._unrecorded: dict[str, None] = {}
+        self._working: set[str] = set()  # the live workers
+        self._found = 0  # the place among the workers at which `any_worker` last stopped
+
+    def updated(self, member: Member) -> None:
+        """Note that a member's fields have changed, so that it is recorded and listed again."""
+        role = member.info.role
+        self._lists[role] = _Lists(role, self.members, self._first[role])
+        self._unrecorded[member.name] = None
+        self._working.discard(member.name)
+        if role == "worker" and member.live:
+            self._working.add(member.name)
+
+    def set_state(self, member: Member, state: State) -> None:
+        member.state = state
+        self.updated(member)
+
+    def take_unrecorded(self) -> list[tuple[str, Member]]:
+        """The members that have changed since the last call, by name."""
+        names, self._unrecorded = self._unrecorded, {}
+        return [(name, self.members[name]) for name in names if name in self.members]
 
     def add(self, member: Member) -> Member:
         """Store a member. It takes the rank and counts of any old one of its name, and on that node its local rank."""
@@ -103,6 +164,7 @@ class Membership(MembershipRecord):
             if old.node_ranks and old.node_ranks.host == member.info.host:
                 member.node_ranks = old.node_ranks
         self.members[member.name] = self._by_id[member.info.instance_id] = member
+        self.updated(member)
         return member
 
     def admit(self, name: str, info: MemberInfo) -> Member:
@@ -116,13 +178,14 @@ class Membership(MembershipRecord):
     def renew(self, member: Member, *, keep_steps: bool = False) -> None:
         """Give a member a new incarnation. With `keep_steps`, a worker in local mode is to push what it has trained."""
         self.incarnations += 1
-        member.incarnation, member.state = self.incarnations, "joined"
+        member.incarnation = self.incarnations
         if not keep_steps:
             member.valid_from = member.incarnation
+        self.set_state(member, "joined")
 
     def lose(self, member: Member) -> None:
         """Mark a member as lost. Before the job starts, its place is simply free again."""
-        member.state = "lost"
+        self.set_state(member, "lost")
         if not self.started:
             del self.members[member.name], self._by_id[member.info.instance_id]
 
@@ -130,6 +193,7 @@ class Membership(MembershipRecord):
         """Stop waiting for a worker whose process has ended for good, perhaps without ever joining."""
         self.expected.pop(name, None)
         member = self.members.setdefault(name, Member(name, 0, MemberInfo("worker"), "left"))
+        self.updated(member)
         self._rank()
         return member
 
@@ -140,7 +204,7 @@ class Membership(MembershipRecord):
         """A member with no name takes one that is missing, else that of one that is lost, else a new one."""
         first = self._first[role]
         if not asked:
-            lost = (member.name for member in self.of(role) if member.state == "lost")
+            lost = (member.name for member in (self.of(role) if self.started else ()) if member.state == "lost")
             spare = (f"{role}-{index}" for index in range(len(self.members) + 1))
             free = (name for name in first if name not in self.members and not self.started)
             return next(free, None) or next(lost, None) or next(name for name in spare if name not in self.members)
@@ -159,22 +223,44 @@ class Membership(MembershipRecord):
             names += [name for name in first if name not in self.members][substitutes:]
         return names
 
-    def of(self, role: Role) -> list[Member]:
+    def of(self, role: Role) -> Sequence[Member]:
         """The members of one role, in the cluster file's order and then in order of arrival."""
-        names = dict.fromkeys([*self._first[role], *self.members])
-        return [member for name in names if (member := self.members.get(name)) and member.info.role == role]
+        return self._lists[role].listed
 
-    def servers(self) -> list[Member]:
-        return [member for member in self.members.values() if member.info.role == "server" and member.live]
+    def servers(self) -> Sequence[Member]:
+        """The live servers, in order of arrival."""
+        return self._lists["server"].live
 
-    def available_servers(self) -> list[Member]:
+    def available_servers(self) -> Sequence[Member]:
         """The servers that a new plan may use."""
-        return [server for server in self.of("server") if server.state == "joined"]
+        return self._lists["server"].joined
 
-    def workers(self) -> list[Member]:
+    def addresses(self) -> list[str]:
+        return self._lists["server"].addresses
+
+    def checksum(self) -> int:
+        """Of the servers' `addresses`."""
+        return self._lists["server"].checksum
+
+    def workers(self) -> Sequence[Member]:
         """The live workers, by rank."""
-        live = (member for member in self.members.values() if member.info.role == "worker" and member.live)
-        return sorted(live, key=lambda member: member.rank or 0)
+        return self._lists["worker"].live
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._working)
+
+    def any_worker(self, test: Callable[[Member], bool]) -> bool:
+        """Whether a live worker passes a test, such as that it has yet to reach a barrier.
+
+        The search goes on from where it last stopped, so asking at every arrival costs about two passes in all.
+        """
+        workers = self.workers()
+        for place in range(self._found, self._found + len(workers)):
+            if test(workers[place % len(workers)]):
+                self._found = place % len(workers)
+                return True
+        return False
 
     def fence(self) -> Fence:
         return Fence(self.incarnations, [worker.incarnation for worker in self.workers()])
@@ -192,7 +278,9 @@ class Membership(MembershipRecord):
         return chief
 
     def position(self, worker: Member) -> Position:
-        size = len(self._rank_nodes())
+        if not worker.node_ranks:  # an earlier release has recorded none
+            self._rank_nodes()
+        size = len(self._lists["worker"].ranked)
         assert worker.rank is not None and worker.node_ranks
         return Position(worker.rank, worker.node_ranks.local_rank, worker.node_ranks.node_rank, size)
 
@@ -217,6 +305,7 @@ class Membership(MembershipRecord):
                     device=own.device or "cpu",
                     gpu_memory=own.gpu_memory,
                     measured=bool(server.measured_bandwidth and not (own.bandwidth or group.bandwidth)),
+                    blocks=own.blocks or settings.buffers(group.env),
                 )
             )
         return capacities
@@ -234,7 +323,7 @@ class Membership(MembershipRecord):
 
         Workers are ordered by node, as the nodes first appear, and then by device, so that local rank i has GPU i.
         """
-        self.started = not self.missing()
+        self.started |= len(self.members) >= sum(map(len, self._first.values())) and not self.missing()
         if self.started:
             workers = [member for member in self.of("worker") if member.live or member.rank is not None]
             unranked = [member for member in workers if member.rank is None]
@@ -242,26 +331,29 @@ class Membership(MembershipRecord):
             unranked.sort(key=lambda member: (nodes[member.info.host], devices.precedence(member.info.devices)))
             for rank, member in enumerate(unranked, len(workers) - len(unranked)):
                 member.rank = rank
+                self.updated(member)
             self._rank_nodes()
 
-    def _rank_nodes(self) -> list[Member]:
-        """Give the lowest free node and local ranks to workers that are new or have moved. Returns all ranked workers.
+    def _rank_nodes(self) -> None:
+        """Give the lowest free node and local ranks to workers that are new or have moved.
 
         The others have read their ranks already, so those never change.
         """
-        ranked = sorted((m for m in self.members.values() if m.rank is not None), key=lambda m: m.rank or 0)
-        taken = [member.node_ranks for member in ranked if member.node_ranks]
+        ranked, nodes, taken = self._lists["worker"].ranked, dict[str, int](), defaultdict[str, set[int]](set)
+        for ranks in (member.node_ranks for member in ranked if member.node_ranks):
+            nodes.setdefault(ranks.host, ranks.node_rank)
+            taken[ranks.host].add(ranks.local_rank)
+        free_nodes = _free(set(nodes.values()))
+        free_on = {host: _free(taken[host]) for host in {member.info.host for member in ranked}}
         for member in (m for m in ranked if not m.node_ranks):
-            here = [ranks for ranks in taken if ranks.host == member.info.host]
-            node_rank = here[0].node_rank if here else _lowest_free({ranks.node_rank for ranks in taken})
-            local_rank = _lowest_free({ranks.local_rank for ranks in here})
-            member.node_ranks = NodeRanks(member.info.host, node_rank, local_rank)
-            taken.append(member.node_ranks)
-        return ranked
+            if (host := member.info.host) not in nodes:
+                nodes[host] = next(free_nodes)
+            member.node_ranks = NodeRanks(host, nodes[host], next(free_on[host]))
+            self.updated(member)
 
 
-def _lowest_free(taken: set[int]) -> int:
-    return next(number for number in count() if number not in taken)
+def _free(taken: set[int]) -> Iterator[int]:
+    return (number for number in count() if number not in taken)
 
 
 def _group(groups: Mapping[str, G], name: str) -> G | None:

@@ -18,6 +18,7 @@ MOST_NAMED = 32  # of each role
 MOST_STATES = 20  # of each member
 _FIRST_WIDTH = 0.5
 _LEAST_SECONDS_BETWEEN_RECORDS = 1.0
+_ACCOUNTS_A_SECOND = 10_000  # that the coordinator sends to the servers, of about 250 bytes each
 _OTHERS = ""
 _COUNTED = ("examples", "pushes", "staleness")
 
@@ -76,9 +77,10 @@ class HistoryRecorder:
             states={name: list(changes) for name, changes in self._states.items()},
         )
 
-    def record(self, now: float) -> HistoryRecord | None:
-        """Its state for the job's record, about once an interval."""
-        if not self._changed or now - self._recorded < max(self._width, _LEAST_SECONDS_BETWEEN_RECORDS):
+    def record(self, now: float, servers: int) -> HistoryRecord | None:
+        """Its state for the job's record, about once an interval. Every server fetches that, so a large fleet waits."""
+        sending = len(self._heard) * servers / _ACCOUNTS_A_SECOND
+        if not self._changed or now - self._recorded < max(self._width, _LEAST_SECONDS_BETWEEN_RECORDS, sending):
             return None
         self._recorded, self._changed = now, False
         accounts = self.ledger.accounts

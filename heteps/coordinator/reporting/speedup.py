@@ -6,9 +6,10 @@ process's first push is left out, since its step may have compiled, and its mete
 """
 
 import math
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Mapping
-from operator import add, sub
+from operator import add, itemgetter, sub
 from typing import NamedTuple
 
 from heteps.coordinator.reporting.gauges import GRAIN_SECONDS, WINDOW_SECONDS, Reading
@@ -74,6 +75,7 @@ class SpeedupLedger:
 
     def __init__(self, accounts: Mapping[str, Account]) -> None:
         self.accounts = dict(accounts)
+        self._serial = sorted((each.serial_end, each.serial) for each in accounts.values() if each.serial)
         self._window = deque([_NOTHING])
         self._sampled = -math.inf
 
@@ -92,6 +94,9 @@ class SpeedupLedger:
         serial, serial_end = account.serial, account.serial_end
         if done.other > 0:
             serial, serial_end = max(serial, self._serial_until(last_push - done.seconds)) + done.other, last_push
+            if account.serial:
+                del self._serial[bisect_left(self._serial, (account.serial_end, account.serial))]
+            insort(self._serial, (serial_end, serial))
         start = min(account.start, first_push)
         end = last_push + reading.get("exchange", 0.0) - current.exchange  # the last epoch's end follows the last push
         total = account.total.plus(done)
@@ -108,7 +113,7 @@ class SpeedupLedger:
 
     def _serial_until(self, time: float) -> float:
         """The serial work that was over by then. It adds up where workers take turns, and not where they overlap."""
-        return max((each.serial for each in self.accounts.values() if each.serial_end <= time), default=0.0)
+        return max(map(itemgetter(1), self._serial[: bisect_right(self._serial, (time, math.inf))]), default=0.0)
 
     def _totals(self) -> _Totals:
         accounts = self.accounts.values()

@@ -1,5 +1,7 @@
 """The job's status, built from the coordinator's state."""
 
+from collections.abc import Sequence
+
 from msgspec import structs
 
 from heteps.coordinator.job import Job
@@ -130,13 +132,13 @@ def _worker(job: Job, worker: Member, heard: bool, batch_size: int | None) -> Wo
     )
 
 
-def _table(table: Table, servers: list[Member]) -> TableStatus:
+def _table(table: Table, servers: Sequence[Member]) -> TableStatus:
     shards = [shard for server in servers if server.state != "lost" for shard in server.statistics.tables]
     rows = sum(shard.rows.get(table.id, 0) for shard in shards)
     return TableStatus(table.name, rows, rows * table.row_bytes)
 
 
-def _epoch(leases: LeaseTable, servers: list[Member], now: float) -> EpochStatus:
+def _epoch(leases: LeaseTable, servers: Sequence[Member], now: float) -> EpochStatus:
     record, result = leases.record, leases.record.result
     by_shard = (result.examples_by_shard if result else []) or [
         examples if number == leases.number else 0

@@ -1,5 +1,6 @@
 """Requests about a job's membership and state: from its members, and from programs that watch or manage it."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,7 @@ class MemberInfo(Struct, frozen=True):
     share: Amount | None = None
     device: str | None = None
     gpu_memory: Count | None = None
+    blocks: Count | None = None  # of its pool: its HETEPS_BUFFERS
 
 
 class Tally(NamedTuple):
@@ -79,7 +81,11 @@ class Report(Message[R]):
 class ServerList(Struct):
     """A reply that also says where the job's servers are, so that the sender can find the next coordinator."""
 
-    addresses: list[str]
+    addresses: list[str]  # none, if the sender knows them
+
+
+def checksum_of(addresses: list[str]) -> int:
+    return zlib.crc32(" ".join(addresses).encode())
 
 
 class Position(NamedTuple):
@@ -121,6 +127,8 @@ class Heard(ServerList):
 
 class Heartbeat(Report[Heard]):
     """A worker's sign of life."""
+
+    servers: int = 0  # the checksum of the addresses that it knows
 
 
 class Leave(Report[Ack]):

@@ -24,8 +24,9 @@ REBUILT = {
     "report",
     "delay",
     "_gathering",
+    "measuring",
 }
-MEMBERSHIP_REBUILT = {"_by_id", "resumed"}
+MEMBERSHIP_REBUILT = {"_by_id", "_lists", "_unrecorded", "_working", "_found", "resumed"}
 LAGGING = {"pushes", "batch_sizes"}  # figures for the report, which go along with the next change
 
 
