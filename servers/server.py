@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from heteps.config import machine
+from heteps.config import machine, settings
 from heteps.config.address import Address, is_loopback
 from heteps.config.job import JobConfig
 from heteps.coordinator import record
@@ -86,7 +86,7 @@ class Server:
         self._local: dict[str, Handler] = {str(self.address): self._handle}  # it reaches itself with no link
         client = client_for(who, [self.address] if isinstance(job, JobConfig) else job, timeout)
         info = MemberInfo("server", None, secrets.token_hex(8), os.getpid(), machine.name(), address=str(self.address))
-        info = structs.replace(info, machine_memory=machine.memory(), **asdict(options))
+        info = structs.replace(info, machine_memory=machine.memory(), blocks=settings.buffers(), **asdict(options))
         self._node = Node(client, info, self._advertise, folder, device=device)
         meter, listener = self._node.agent.meter, self._listener
         meter.arrived, meter.uploads, self._node.election.callers = (

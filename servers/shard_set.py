@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from heteps.errors import Fenced, Full, HetepsError, Moved, NotFinite, ProtocolError
+from heteps.protocol.bounds import BACKUP_LANES
 from heteps.protocol.codec import ADMITTED_BYTES
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Event
@@ -17,7 +18,7 @@ from heteps.protocol.messages.local import Probe, PushChange
 from heteps.protocol.messages.members import Statistics
 from heteps.protocol.messages.shards import Assign, AssignRows, Fetch, Push, Replicate, RowCursor, Scanned
 from heteps.servers.meter import LoadMeter
-from heteps.servers.shard.replication import LANES, Backup, ReplicationLog
+from heteps.servers.shard.replication import Backup, ReplicationLog
 from heteps.servers.shard.shard import Shard
 from heteps.servers.stores.base import Store
 from heteps.tables.chunks import read_chunk
@@ -35,7 +36,7 @@ class ShardSet:
 
     def __init__(self, client: CoordinatorClient) -> None:
         self._client, self.meter = client, LoadMeter(client.now)
-        self.appended = [Event() for _ in range(LANES)]  # each is set when a log has an entry to send
+        self.appended = [Event() for _ in range(BACKUP_LANES)]  # each is set when a log has an entry to send
         self._held: dict[Respond[Any], tuple[Request[Any], Callable[[], None]]] = {}  # each with its next attempt
         self.logs: dict[int, ReplicationLog] = {}  # of the primaries that have backups
         self._not_finite, self._culprit = 0, ""

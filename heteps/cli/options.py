@@ -28,6 +28,9 @@ Timeout = Annotated[
 Metrics = Annotated[
     str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, with no token. Default host: loopback.")
 ]
+Copies = Annotated[
+    int | None, Option(metavar="N", help="2 keeps a copy of each shard, and of the coordinator, on another server.")
+]
 Interval = Annotated[float | None, Option(metavar="SECONDS", help="Between checkpoints (default 60).")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Script = Annotated[Path, Argument(metavar="SCRIPT", help="The Python script that every worker runs.")]
@@ -45,9 +48,7 @@ class JobFlags:
         Path | None, Option(metavar="DIR", help="Keep checkpoints here, and resume from the last one if there is any.")
     ] = None
     checkpoint_every: Interval = None
-    copies: Annotated[
-        int | None, Option(metavar="N", help="2 keeps a copy of each shard, and of the coordinator, on another server.")
-    ] = None
+    copies: Copies = None
     silence: Annotated[
         float | None,
         Option(metavar="SECONDS", help="After which a worker is lost (default 6), and a third of it a server."),

@@ -13,16 +13,15 @@ from heteps.cli.models import assume, chosen_mode, saved_variables
 from heteps.config import machine
 from heteps.config.arguments import number
 from heteps.config.cluster import Cluster
-from heteps.coordinator.placement.dense import FIRST_GPU, Capacity
-from heteps.coordinator.placement.plan import preview
+from heteps.coordinator.placement.preview import preview
 from heteps.errors import HetepsError, Unsupported, listed
 from heteps.monitoring.text import plan_lines
-from heteps.optimizers.batches import batch_sizes
 from heteps.prediction import forecast
-from heteps.prediction.fleet import Workload, place_for
+from heteps.prediction.fleet import Workload
 from heteps.prediction.text import forecast_lines, what_if_lines
-from heteps.protocol.layout import Layout, Variable
-from heteps.protocol.status import PlanPreview, WorkerBatch, to_json
+from heteps.protocol.layout import Variable
+from heteps.protocol.messages.training import ModelSignature
+from heteps.protocol.status import to_json
 from heteps.testing import hardware
 from heteps.workers.local.variables import for_mode
 from heteps.workers.modes import checked_mode
@@ -43,31 +42,24 @@ def plan(
     servers: options.Servers = None,
     workers: options.Workers = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="The batch_size given to fit.")] = 32,
-    mode: Annotated[str | None, Option("--mode", metavar="MODE", help=f"async or local {_DEFAULT_MODE}.")] = None,
+    mode: Annotated[
+        str | None, Option("--mode", metavar="MODE", help=f"async, local, bounded or sync {_DEFAULT_MODE}.")
+    ] = None,
     optimizer: Annotated[str | None, Option(metavar="NAME", help="With a safetensors file (default adam).")] = None,
+    checkpoint_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Count the memory that checkpoints take. The folder is not opened.")
+    ] = None,
+    copies: options.Copies = None,
     json: options.Json = False,
 ) -> None:
     """Show where a model's bytes would go, and why, without starting anything."""
-    chosen = options.chosen_cluster(cluster, servers, workers)
-    consistency = checked_mode(chosen_mode(model, mode), None, "full", ("async", "local"))
+    config = options.JobFlags(
+        cluster=cluster, servers=servers, workers=workers, checkpoint_dir=checkpoint_dir, copies=copies
+    ).config()
+    consistency = checked_mode(chosen_mode(model, mode), None, "full", ("async", "local", "bounded", "sync"))
     variables, tables = saved_variables(model, consistency.name, optimizer)
-    own = machine.memory()
-    capacities = [
-        Capacity(name, g.memory or own, g.bandwidth, g.share, device=FIRST_GPU if g.gpu else "cpu")
-        for name, g in chosen.server_members.items()
-    ]
-    members, layout = chosen.worker_members, Layout(for_mode(variables, consistency))
-    if consistency.name == "local":  # a worker's speed then shows in its number of steps
-        sizes = {name: batch_sizes({name: group}, batch_size)[name] for name, group in members.items()}
-        placed = [placement.summary() for placement in place_for(layout, capacities, len(members), consistency)]
-    else:
-        sizes, placed = batch_sizes(members, batch_size), preview(layout, tables, capacities, len(members))
-    result = PlanPreview(
-        name=chosen.name,
-        reference_batch=batch_size,
-        servers=placed,
-        workers=[WorkerBatch(name=name, batch_size=size) for name, size in sizes.items()],
-    )
+    signature = ModelSignature(for_mode(variables, consistency), batch_size, consistency)
+    result = preview(signature, tables, config, machine.memory())
     print(to_json(result) if json else "\n".join(plan_lines(result)))
 
 

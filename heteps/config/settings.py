@@ -50,9 +50,9 @@ def port_is_reserved() -> bool:
     return (text("TF_GRPC_REUSE_PORT") or "").lower() in ("true", "1")
 
 
-def buffers() -> int:
+def buffers(variables: Mapping[str, str] = os.environ) -> int:
     """How many large requests of workers a server holds at once."""
-    value = text(BUFFERS) or str(DEFAULT_BUFFERS)
+    value = variables.get(BUFFERS, "").strip() or str(DEFAULT_BUFFERS)
     if not value.isdecimal() or not int(value):
         raise HetepsError(f"{BUFFERS} must be a whole number above 0, not '{value}'.")
     return int(value)

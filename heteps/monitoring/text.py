@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from heteps.config.printable import printable
 from heteps.config.units import show_bandwidth, show_bytes
 from heteps.monitoring.verdict import verdict
-from heteps.protocol.status import PHASES, STEP_PHASES, EpochStatus, PlanPreview, ServerPlacement, ServerStatus, Status
+from heteps.protocol.status import PHASES, STEP_PHASES, EpochStatus, PlannedServer, PlanPreview, Status
 
 Row = Mapping[str, object]  # cells, by the heading of their column
 
@@ -144,10 +144,11 @@ def rate_text(examples_a_second: float) -> str:
     return f"{examples_a_second:,.{0 if examples_a_second >= 10 or not examples_a_second else 2}f}/s"
 
 
-def reason_text(server: ServerPlacement) -> str:
-    """Why a server holds what it does. The plan's own reason ignores tables, and may call a server with rows unused."""
-    reason = server.reason.replace("unused:", "only rows:") if server.table_share else server.reason
-    backup = f"; copy on {server.copy_on}" if isinstance(server, ServerStatus) and server.copy_on else ""
+def reason_text(server: PlannedServer) -> str:
+    """Why a server holds what it does. The plan's own reason may call one with only rows or a backup unused."""
+    use = "only rows:" if server.table_share else "only a copy:" if server.bytes else "unused:"
+    reason = server.reason.replace("unused:", use)
+    backup = f"; copy on {server.copy_on}" if server.copy_on else ""
     return (reason or "-") + backup
 
 

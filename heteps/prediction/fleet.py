@@ -1,12 +1,14 @@
 """The members of a predicted job: how fast each is, and which part of the model each server holds."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from heteps.config import settings
 from heteps.config.cluster import Cluster, WorkerGroup
-from heteps.coordinator.placement import fragments
-from heteps.coordinator.placement.dense import Capacity, Placement, Reserve, place
+from heteps.coordinator.placement.dense import Capacity, place
+from heteps.coordinator.placement.reserve import Part, Reserve
 from heteps.optimizers.batches import batch_sizes
 from heteps.prediction.probing import Probed, probe
 from heteps.protocol.layout import Layout, Variable
@@ -101,15 +103,9 @@ def _placed(cluster: Cluster, workload: Workload, probed: Probed) -> list[int]:
     # Where the others are weighed by their memory, one with none counts as the largest of them.
     by_memory = not any(cards[name] or group.share for name, group in servers.items())
     unknown = (by_memory and max(group.memory or 0 for group in servers.values())) or _UNLIMITED
-    capacities = [Capacity(name, g.memory or unknown, cards[name], g.share) for name, g in servers.items()]
-    return [
-        sum(stop - start for (start, stop), s in zip(placed.extents, layout.sections, strict=True) if s.rule.pushed)
-        for placed in place_for(layout, capacities, len(cluster.worker_members), probed.mode)
+    capacities = [
+        Capacity(name, g.memory or unknown, cards[name], g.share, blocks=settings.buffers({**os.environ, **g.env}))
+        for name, g in servers.items()
     ]
-
-
-def place_for(layout: Layout, capacities: Sequence[Capacity], workers: int, mode: Mode) -> list[Placement]:
-    """The placement of a model that is declared in this mode."""
-    if mode.name == "local":
-        return place(layout, capacities, workers, Reserve(bases=True), fragments.SMALLEST_BYTES)
-    return place(layout, capacities, workers + (mode.name == "sync"))
+    placements = place(Reserve(layout, len(cluster.worker_members), probed.mode.name), capacities)
+    return [Part.of(layout, placement.extents).pushed for placement in placements]

@@ -46,7 +46,13 @@ class Traffic(Struct):
     sent: Count | Amount
 
 
-class ServerStatus(ServerPlacement, kw_only=True):
+class PlannedServer(ServerPlacement, kw_only=True):
+    """A server under a whole plan. Its `bytes` include the backups that it holds."""
+
+    copy_on: str | None = None  # the server that has the backup of its shard
+
+
+class ServerStatus(PlannedServer, kw_only=True):
     """A server of a job. Its `bytes` are those that it reports holding, backups included, and not the planned ones."""
 
     pid: Count | None = None
@@ -54,7 +60,6 @@ class ServerStatus(ServerPlacement, kw_only=True):
     state: str = ""
     address: str | None = None
     table_bytes: Count = 0
-    copy_on: str | None = None  # the server that has the backup of its shard
     received_bytes: Count = 0
     sent_bytes: Count = 0
     busy_seconds: Amount = 0.0
@@ -228,7 +233,7 @@ class PlanPreview(Struct, kw_only=True):
     format: int = FORMAT
     name: str
     reference_batch: Count
-    servers: list[ServerPlacement]
+    servers: list[PlannedServer]
     workers: list[WorkerBatch]
 
 

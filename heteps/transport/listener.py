@@ -13,6 +13,7 @@ from heteps.config import settings
 from heteps.config.address import Address
 from heteps.config.deadlines import Deadlines
 from heteps.errors import HetepsError
+from heteps.protocol.bounds import POOL_BYTES
 from heteps.protocol.memory import Buffer
 from heteps.protocol.messages.base import Answer, Request
 from heteps.protocol.messages.shards import Hello, Ports
@@ -25,7 +26,6 @@ from heteps.transport.sockets import SocketStream, hang_up
 from heteps.transport.threads import spawn
 from heteps.transport.watchdog import Duplex, Watched
 
-POOL_BYTES = 64 << 20
 MOST_UNAUTHENTICATED = 256  # connections in mid-handshake
 _MOST_COMPLAINTS = 20
 _STOP_SECONDS = 5.0

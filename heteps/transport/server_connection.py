@@ -10,6 +10,7 @@ from typing import Any
 
 from heteps.config import settings
 from heteps.errors import HetepsError
+from heteps.protocol.bounds import SMALL_BYTES
 from heteps.protocol.codec import CHUNK_BYTES, PROCEED, ServerCodec, chunks
 from heteps.protocol.memory import Buffer, allocate
 from heteps.protocol.messages.base import Failure, Message, Request
@@ -19,7 +20,6 @@ from heteps.transport.pool import Pool
 from heteps.transport.runner import Handler
 from heteps.transport.watchdog import Watched
 
-SMALL_BYTES = 256 << 10  # a request up to this size has its connection's own memory, and never waits
 BETWEEN_SERVERS = (Replicate, Fetch, FetchCheckpoint)
 _SLOW_BYTES = 128 << 10  # written at once on a slow link, so that a reply can soon give way
 _TRICKLE_BYTES = 4 << 10

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from heteps.errors import Moved, ProtocolError
+from heteps.protocol.bounds import BACKUP_LANES, FULL_LOG_BYTES, FULL_LOG_WRITES
 from heteps.protocol.coordinator_client import CoordinatorClient
 from heteps.protocol.effects import Coroutine, send
 from heteps.protocol.memory import Buffer
@@ -20,13 +21,9 @@ from heteps.protocol.messages.local import PushChange
 from heteps.protocol.messages.shards import Assign, AssignRows, Push, Replicate
 from heteps.servers.shard.shard import Shard
 
-LANES = 4  # the most entries that a server has on their way at once, each over a link of its own
-
 _RETRY_SECONDS = 0.02
 _LONGEST_TIMEOUT = 8  # times the first
 _WINDOW_BYTES = 4 << 20  # on their way, beyond two entries: more would only share the link, and all come late
-_FULL_WRITES = 4  # a log is full once it has so many, and so many bytes
-_FULL_BYTES = 32 << 20
 
 
 @dataclass(eq=False)
@@ -79,7 +76,7 @@ class ReplicationLog:
     def next_entry(self) -> _Entry | None:
         """The oldest that no lane has taken, if there is room for it on the way."""
         sent = list(takewhile(lambda entry: entry.sent, self.entries))
-        has_room = len(sent) < 2 or (len(sent) < LANES and sum(entry.size for entry in sent) < _WINDOW_BYTES)
+        has_room = len(sent) < 2 or (len(sent) < BACKUP_LANES and sum(entry.size for entry in sent) < _WINDOW_BYTES)
         return self.entries[len(sent)] if has_room and len(sent) < len(self.entries) else None
 
     def forward(self, entry: _Entry) -> Coroutine[None]:
@@ -117,7 +114,7 @@ class ReplicationLog:
 
     def _changed(self) -> None:
         sizes = [entry.size for entry in self.entries if entry.request.buffers]
-        self.full = len(sizes) >= _FULL_WRITES and sum(sizes) >= _FULL_BYTES
+        self.full = len(sizes) >= FULL_LOG_WRITES and sum(sizes) >= FULL_LOG_BYTES
         self._wake()
 
 
@@ -135,7 +132,7 @@ class Backup:
 
     def is_early(self, entry: Replicate) -> bool:
         """Whether entries before this one are still on their way."""
-        return self._index + 1 < entry.index <= self._index + LANES
+        return self._index + 1 < entry.index <= self._index + BACKUP_LANES
 
     def apply(self, request: Request[Replicate]) -> Ack:
         entry, buffers = request.message, request.buffers

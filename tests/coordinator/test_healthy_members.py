@@ -102,10 +102,10 @@ def test_a_slow_backup_slows_its_workers_and_the_log_stays_short(uploads, monkey
         longest[0] = max(longest[0], sum(bool(entry.request.buffers) for entry in log.entries))
 
     monkeypatch.setattr(replication.ReplicationLog, "_add", note)
-    monkeypatch.setattr(replication, "_FULL_BYTES", 1)
+    monkeypatch.setattr(replication, "FULL_LOG_BYTES", 1)
     slow = Fault("delay", "s-1", op="copy", by=1.2)
     result = train(SimulatedCluster(shape(3, 16), copies=2, silence=3, faults=[slow]), megabytes=0.2, batches=96)
-    assert texts(result) == [] and longest[0] == replication._FULL_WRITES
+    assert texts(result) == [] and longest[0] == replication.FULL_LOG_WRITES
     assert each_once(uploads)
 
 

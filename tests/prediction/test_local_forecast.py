@@ -58,8 +58,11 @@ def test_auto_mode_chooses_as_the_job_does_and_for_its_reason(crossing, mode):
 
 
 def test_servers_need_room_for_the_outer_rule_and_the_bases_and_not_for_the_optimizer(cluster):
-    """The weights are 4 MB, and each of two workers has a change, a reply and a base."""
-    needed = 4 * (1 + len(Outer().slots) + 2 * 3)
+    """The weights are 4 MB, and each of two workers has a base, and three fragments on their way.
+
+    A fragment has at most 3/16 of the model. It takes a change and a reply, and all may be unpacked at once.
+    """
+    needed = 4 * (1 + len(Outer().slots) + 2 + 2 * 3 * 2 * 3 / 16 + 1)
 
     def fits(memory, mode):
         file = cluster(servers={"server": {"memory": f"{memory}MB"}}, workers={"worker": {"replicas": 2}})

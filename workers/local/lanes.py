@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from heteps.errors import Fenced, Moved
+from heteps.protocol.bounds import WORKER_LANES
 from heteps.protocol.effects import Compute, Coroutine, Event, WaitFor
 from heteps.protocol.messages.base import Request
 from heteps.protocol.messages.local import Changed
@@ -14,7 +15,6 @@ from heteps.workers.local.pacing import Pacing
 from heteps.workers.routes import Routes
 from heteps.workers.session import Session
 
-LANES = 3  # so that one fragment is sent while another is applied and a third comes back
 _IDLE_SECONDS = 60.0
 
 
@@ -43,7 +43,7 @@ class Lanes:
         self.not_finite: str | None = None  # the name of a variable
         self.error: Exception | None = None
         self._closed = False
-        self._events = [Event() for _ in range(LANES)]
+        self._events = [Event() for _ in range(WORKER_LANES)]
         for event in self._events:
             session.spawn(self._lane(event))
 

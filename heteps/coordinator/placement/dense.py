@@ -2,18 +2,23 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
+from heteps.config.settings import DEFAULT_BUFFERS
 from heteps.config.units import show_bandwidth, show_bytes
+from heteps.coordinator.placement import fragments
+from heteps.coordinator.placement.reserve import Part, Reserve
 from heteps.errors import HetepsError
-from heteps.protocol.layout import Layout, Section
 from heteps.protocol.memory import ALIGNMENT
 from heteps.protocol.messages.base import Range
 from heteps.protocol.status import ServerPlacement
 
 SMALLEST_SHARD = 16 * 1024  # bytes of weights that are worth a round trip
 FIRST_GPU = "cuda:0"
+_WHOLE = 1 << 32  # the model, in the steps in which a server's limit is searched for
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,15 @@ class Capacity:
     device: str = "cpu"
     gpu_memory: int | None = None  # with it, weights and optimizer state lie there, and only buffers in `memory`
     measured: bool = False  # whether workers have measured the bandwidth, and no user has declared it
+    blocks: int = DEFAULT_BUFFERS  # of its pool
 
     @property
     def shard_memory(self) -> int:
         return self.memory if self.gpu_memory is None else self.gpu_memory
 
-    def times(self, stored: int, buffers: int = 0) -> float:
-        """How many times over the server has room for `stored` bytes of weights and state, and for `buffers`."""
-        if self.gpu_memory is None:
-            return self.memory / max(stored + buffers, 1)
-        return min(self.gpu_memory / max(stored, 1), self.memory / buffers if buffers else math.inf)
+    def holds(self, stored: int, buffers: int = 0) -> bool:
+        """Whether the server has room for `stored` bytes of weights and state, and for `buffers`."""
+        return _fits(self.memory, self.gpu_memory, stored, buffers)
 
     def less(self, stored: int, buffers: int = 0) -> "Capacity":
         """The capacity that is left beside `stored` bytes of weights and state, and `buffers`."""
@@ -47,15 +51,6 @@ class Capacity:
 
     def show_memory(self) -> str:
         return f"{'memory' if self.gpu_memory is None else 'GPU memory'} {show_bytes(self.shard_memory)}"
-
-
-@dataclass(frozen=True)
-class Reserve:
-    """The optional uses of memory for which a server needs room beside its shard."""
-
-    snapshot: bool = False  # its shard, as it stood when a checkpoint began
-    log: bool = False  # each worker's push, until the shard's backup has it
-    bases: bool = False  # each worker's base, for rounded replies in local mode
 
 
 @dataclass(frozen=True)
@@ -86,65 +81,80 @@ class Placement:
         )
 
 
-def place(
-    layout: Layout,
-    servers: Sequence[Capacity],
-    workers: int,
-    reserve: Reserve | None = None,
-    smallest: int = SMALLEST_SHARD,
-) -> list[Placement]:
-    """Cut every section among `servers` in proportion to their capacity, within their memory."""
-    reserve = reserve or Reserve()
-    costs = [(_arrays(section), _buffers(section, workers, reserve)) for section in layout.sections]
+class _Room(NamedTuple):
+    """All that limits a server's part. Servers that are equal in it are searched once."""
 
-    def needs(sizes: Sequence[int]) -> tuple[int, int]:
-        """The bytes of weights and state, and those of buffers, for so many bytes of each section."""
-        pairs = list(zip(sizes, costs, strict=True))
-        return sum(size * arrays for size, (arrays, _) in pairs), sum(size * buffers for size, (_, buffers) in pairs)
+    memory: int
+    gpu_memory: int | None
+    blocks: int
 
-    stored, buffers = needs([section.size for section in layout.sections])
-    proportions, reasons = _proportions(servers, workers)
-    limits = [server.times(stored, buffers) for server in servers]
+
+def place(reserve: Reserve, servers: Sequence[Capacity]) -> list[Placement]:
+    """Cut every section of the model among `servers` in proportion to their capacity, within their memory."""
+    layout, whole = reserve.layout, Part.of(reserve.layout)
+    rooms = [_Room(s.memory, s.gpu_memory, s.blocks) for s in servers]
+
+    def fits(room: _Room, part: Part) -> bool:
+        return _fits(room.memory, room.gpu_memory, part.stored, reserve.for_primary(part, room.blocks))
+
+    @cache
+    def most_steps(room: _Room) -> int:
+        return _most(lambda steps: fits(room, whole.fraction(steps, _WHOLE)), 2 * _WHOLE)
+
+    @cache
+    def most_blocks(room: _Room, held: Part, byte: Part, count: int) -> int:
+        return _most(lambda blocks: fits(room, held.plus(byte, blocks * ALIGNMENT)), count)
+
+    steps = [most_steps(room) for room in rooms]
+    if sum(steps) + len(steps) <= _WHOLE:
+        raise HetepsError(_too_large(reserve, servers, steps))
+    proportions, reasons = _proportions(servers, reserve.workers)
+    limits = [each / _WHOLE for each in steps]
     if not any(server.share for server in servers):
+        # In local mode no step waits for a round trip.
+        smallest = fragments.SMALLEST_BYTES if reserve.mode == "local" else SMALLEST_SHARD
         for index in _not_worth_a_trip(proportions, limits, smallest / max(layout.size, 1)):
             proportions[index], reasons[index] = 0, "unused: the model is too small to be worth a round trip"
     fractions = _fill(proportions, limits)
 
-    room = list(servers)
+    parts = [Part()] * len(servers)
     extents: list[list[Range]] = [[] for _ in servers]
-    for cost, section in zip(costs, layout.sections, strict=True):
-        per_block = [each * ALIGNMENT for each in cost]
-        most = [int(left.times(*per_block)) for left in room]
-        if sum(most) * ALIGNMENT < section.size:
-            raise HetepsError(_too_large(layout, servers, stored + buffers, workers))
-        start = section.start
-        for index, blocks in enumerate(_round(fractions, section.size // ALIGNMENT, most)):
+    for section in layout.sections:
+        byte, count, start = Part.byte_of(section), section.size // ALIGNMENT, section.start
+        most = [most_blocks(room, held, byte, count) for room, held in zip(rooms, parts, strict=True)]
+        if sum(most) < count:
+            raise HetepsError(_too_large(reserve, servers, steps))
+        for index, blocks in enumerate(_round(fractions, count, most)):
             extents[index].append((start, start + blocks * ALIGNMENT))
             start += blocks * ALIGNMENT
-            room[index] = room[index].less(*(blocks * each for each in per_block))
+            parts[index] = parts[index].plus(byte, blocks * ALIGNMENT)
 
     plan = []
-    for index, server in enumerate(servers):
-        sizes = [stop - start for start, stop in extents[index]]
+    for index, (server, part) in enumerate(zip(servers, parts, strict=True)):
         if proportions[index] and fractions[index] >= limits[index]:
-            by_shard = server.times(stored) <= limits[index]
-            limit = server.show_memory() if by_shard else f"memory {show_bytes(server.memory)}"
+            by_buffers = server.holds(whole.fraction(steps[index] + 1, _WHOLE).stored)
+            limit = f"memory {show_bytes(server.memory)}" if by_buffers else server.show_memory()
             reasons[index] = f"full: limited by {limit}"
-        elif not proportions[index] and any(sizes):
+        elif not proportions[index] and part.stored:
             reasons[index] = "holds what the others have no room for"
         if server.device != "cpu" and server.gpu_memory is None:
             reasons[index] += "; `memory` stands in for the GPU's, which is read when the server starts"
-        plan.append(Placement(server, extents[index], *needs(sizes), reasons[index]))
+        buffers = reserve.for_primary(part, server.blocks)
+        plan.append(Placement(server, extents[index], part.stored, buffers, reasons[index]))
     return plan
 
 
-def _arrays(section: Section) -> int:
-    return 1 + len(section.rule.slots)
+def _fits(memory: int, gpu_memory: int | None, stored: int, buffers: int) -> bool:
+    return stored + buffers <= memory if gpu_memory is None else stored <= gpu_memory and buffers <= memory
 
 
-def _buffers(section: Section, workers: int, reserve: Reserve) -> int:
-    """The bytes of buffers for each byte of a section: a gradient and a reply for each worker, and the reserve."""
-    return (2 + reserve.log + reserve.bases) * workers * section.rule.pushed + reserve.snapshot * _arrays(section)
+def _most(fits: Callable[[int], bool], high: int) -> int:
+    """The greatest count up to `high` that fits, by bisection. It is 0 if none does."""
+    low = high if fits(high) else 0
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
 
 
 def _proportions(servers: Sequence[Capacity], workers: int) -> tuple[list[float], list[str]]:
@@ -209,9 +219,13 @@ def _round(fractions: Sequence[float], total: int, most: Sequence[int]) -> list[
     return counts
 
 
-def _too_large(layout: Layout, servers: Sequence[Capacity], needed: int, workers: int) -> str:
+def _too_large(reserve: Reserve, servers: Sequence[Capacity], steps: Sequence[int]) -> str:
+    """The buffers depend on the cut. These are for parts in proportion to the `steps` that each server has room for."""
+    layout, whole, steps = reserve.layout, Part.of(reserve.layout), steps if any(steps) else [1] * len(steps)
+    total, workers, snapshots = sum(steps), reserve.workers, " and a checkpoint" * reserve.checkpoints
+    parts = (whole.fraction(each, total) for each in steps)
+    needed = whole.stored + sum(reserve.for_primary(part, s.blocks) for part, s in zip(parts, servers, strict=True))
     there = sum(server.memory for server in servers)
-    state = sum(len(section.rule.slots) * section.size for section in layout.sections)
     unusable = ", of which each leaves a remainder too small to use" if needed <= there else ""
     if on_gpus := sum(server.gpu_memory or 0 for server in servers):
         unusable = (
@@ -220,7 +234,7 @@ def _too_large(layout: Layout, servers: Sequence[Capacity], needed: int, workers
     return (
         f"The model does not fit: it needs {show_bytes(needed)} ({needed:,} bytes), and the servers have "
         f"{show_bytes(there)} ({there:,} bytes) of memory{unusable}. "
-        f"That is {show_bytes(layout.size)} of weights, "
-        f"{show_bytes(state)} of optimizer state and {show_bytes(needed - layout.size - state)} of buffers "
-        f"for {workers} worker(s). Add a server, or raise `memory`."
+        f"That is {show_bytes(layout.size)} of weights, {show_bytes(whole.stored - layout.size)} of optimizer state "
+        f"and {show_bytes(needed - whole.stored)} of buffers for {workers} worker(s){snapshots}. "
+        "Add a server, or raise `memory`."
     )

@@ -28,8 +28,7 @@ class Fragment(NamedTuple):
 
 def cut(layout: Layout, parts: Sequence[Sequence[Range]]) -> list[Fragment]:
     """Cut the extents of each part. In the result the parts take turns, so that consecutive pushes use all servers."""
-    wanted = min(max(FRAGMENTS, layout.pushed_size / LARGEST_BYTES), MOST_FRAGMENTS)
-    turns = []
+    wanted, turns = _wanted(layout), []
     for part, extents in enumerate(parts):
         size = sum(
             stop - start for (start, stop), each in zip(extents, layout.sections, strict=True) if each.rule.pushed
@@ -40,6 +39,16 @@ def cut(layout: Layout, parts: Sequence[Sequence[Range]]) -> list[Fragment]:
             held = sum((b - a) * (1 + len(each.rule.slots)) for (a, b), each in zip(own, layout.sections, strict=True))
             turns.append(((index + 0.5) / count, Fragment(part, own, held)))
     return [fragment for _, fragment in sorted(turns)]
+
+
+def largest(layout: Layout) -> int:
+    """The most pushed bytes that a fragment can have: a part of just under one and a half fragments stays whole."""
+    even = max(math.ceil(1.5 * layout.pushed_size / _wanted(layout)), 2 * SMALLEST_BYTES)
+    return even + ALIGNMENT * len(layout.sections)
+
+
+def _wanted(layout: Layout) -> float:
+    return min(max(FRAGMENTS, layout.pushed_size / LARGEST_BYTES), MOST_FRAGMENTS)
 
 
 def _edge(extent: Range, fraction: float) -> int:

@@ -1,9 +1,10 @@
 """The plan of a declared model: its shards, their primaries and their backups."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import reduce
 from typing import NamedTuple
 
 from msgspec import structs
@@ -12,7 +13,8 @@ from heteps.config.job import JobConfig
 from heteps.config.units import show_bytes
 from heteps.coordinator.membership.members import Member, Membership
 from heteps.coordinator.placement import fragments, rows
-from heteps.coordinator.placement.dense import Capacity, Placement, Reserve, place
+from heteps.coordinator.placement.dense import Capacity, Placement, place
+from heteps.coordinator.placement.reserve import Part, Reserve
 from heteps.errors import HetepsError
 from heteps.protocol.layout import Layout
 from heteps.protocol.messages.base import Range
@@ -21,7 +23,10 @@ from heteps.protocol.status import ServerPlacement
 from heteps.tables.keys import BUCKETS, Ranges, count_of, mask_of
 from heteps.tables.spec import Table
 
-_SHRINK = 0.9
+_SHRUNK = "full: limited by the room for its copy"
+_NEAR = 1.01  # rooms within this ratio count as equal
+_SHRINK = 0.9  # of a shard whose backup finds no room
+_SHRUNK_AT_ONCE = 0.1  # of all shards, at most: so a large cluster takes no more attempts than a small one
 
 
 class Holder(NamedTuple):
@@ -98,41 +103,24 @@ def make_plan(
     servers = {server.name: server for server in membership.available_servers()}
     if not servers:
         raise HetepsError("No server is left to hold the model. Start another one.")
-    layout, capacities = Layout(signature.variables), membership.capacities(servers.values())
-    # A sync round's sum is budgeted as one more worker's buffers.
-    workers = max(len(membership.workers()), 1) + (signature.mode.name == "sync")
-    is_local = signature.mode.name == "local"
-    reserve = Reserve(snapshot=config.folder is not None, log=config.copies > 1, bases=is_local)
-    placer = partial(place, layout, workers=workers, reserve=reserve)
-    if is_local:  # no step waits for a round trip
-        placer = partial(placer, smallest=fragments.SMALLEST_BYTES)
-    placements = placer(capacities)
+    reserve, capacities = _reserve(signature, membership, config), membership.capacities(servers.values())
+    placements = place(reserve, capacities)
     backups: Mapping[str, str] = {}
     if config.copies > 1 and len(servers) > 1:
         hosts = {name: server.info.host for name, server in servers.items()}
-        placements, backups = _with_backups(placer, capacities, hosts, everyone=bool(held.tables))
+        placements, backups = _with_backups(reserve, placements, hosts, everyone=bool(held.tables))
     routes = []
     for name, placement in zip(servers, placements, strict=True):
         if placement.bytes or held.tables:
             backup = Holder.of(servers[backups[name]]) if backups else None
             routes.append(Route(placement.extents, placement.bytes, Holder.of(servers[name]), backup))
-    if is_local:
-        cut = fragments.cut(layout, [route.extents for route in routes])
+    if reserve.mode == "local":
+        cut = fragments.cut(reserve.layout, [route.extents for route in routes])
         routes = [routes[each.part]._replace(extents=each.extents, bytes=each.bytes) for each in cut]
-    summaries = {c.name: replace(p, capacity=c).summary() for c, p in zip(capacities, placements, strict=True)}
+    summaries = {placement.capacity.name: placement.summary() for placement in placements}
     plan = Plan(version, version, model, routes, summaries, [server.incarnation for server in servers.values()])
-    plan = plan._replace(origin=held.plan.origin)
+    plan = _with_buffers(plan._replace(origin=held.plan.origin), reserve, capacities)
     return with_rows(plan, capacities, held) if held.tables else plan
-
-
-def preview(
-    layout: Layout, tables: Sequence[Table], capacities: Sequence[Capacity], workers: int
-) -> list[ServerPlacement]:
-    """Each server's summary, for a job that has not started."""
-    placements = {placement.capacity.name: placement for placement in place(layout, capacities, workers)}
-    routes = [Route([], placement.bytes, Holder(name, 0)) for name, placement in placements.items()]
-    plan = Plan(routes=routes, summaries={name: placement.summary() for name, placement in placements.items()})
-    return list((with_rows(plan, capacities, HeldRows(tables)) if tables else plan).summaries.values())
 
 
 def with_rows(plan: Plan, capacities: Sequence[Capacity], held: HeldRows) -> Plan:
@@ -148,23 +136,28 @@ def with_rows(plan: Plan, capacities: Sequence[Capacity], held: HeldRows) -> Pla
     return plan
 
 
-def with_backups_added(plan: Plan, membership: Membership, table_bytes: float) -> Plan | None:
+def with_backups_added(
+    plan: Plan, signature: ModelSignature, membership: Membership, config: JobConfig, table_bytes: float
+) -> Plan | None:
     """For a plan with no backups: the same shards and primaries, each with a backup. None if there is no room."""
     servers, held = {server.name: server for server in membership.available_servers()}, plan.held()
-    hosts = {server.name: server.info.host for server in membership.servers()}
-    buffers = Counter({name: summary.buffer_bytes for name, summary in plan.summaries.items()})
+    reserve, capacities = _reserve(signature, membership, config), membership.capacities(servers.values())
+    buffers = _buffers(plan.routes, reserve, capacities)
     of_rows = [int(table_bytes * count_of(route.buckets) / BUCKETS / rows.USABLE) for route in plan.routes]
-    for route, size in zip(plan.routes, of_rows, strict=True):
-        buffers[route.primary.name] += size  # they too lie in main memory
-    room = {c.name: c.less(held[c.name], buffers[c.name]) for c in membership.capacities(servers.values())}
-    holders: list[str] = []
-    for route, size in zip(plan.routes, of_rows, strict=True):
-        needed = route.bytes, size + sum(stop - start for start, stop in route.extents)
-        if not (holder := _take_room(room, needed, route.primary.name, hosts, holders)):
+    together: defaultdict[object, list[int]] = defaultdict(list)  # a server's fragments get one backup
+    for index, route in enumerate(plan.routes):
+        buffers[route.primary.name] += of_rows[index]  # they too lie in main memory
+        together[route.primary if reserve.mode == "local" else index].append(index)
+    room = {c.name: c.less(held[c.name], buffers[c.name]) for c in capacities}
+    holders, routes = _Holders(room, {server.name: server.info.host for server in membership.servers()}), [*plan.routes]
+    for indices in together.values():
+        part, shard = _joined(reserve.layout, [routes[index] for index in indices])
+        needed = reserve.for_backup(part, shard) + sum(of_rows[index] for index in indices)
+        if not (holder := holders.take(routes[indices[0]].primary.name, part.stored, needed)):
             return None
-        holders.append(holder)
-    routes = [route._replace(backup=Holder.of(servers[name])) for route, name in zip(plan.routes, holders, strict=True)]
-    return plan._replace(version=plan.version + 1, routes=routes)
+        for index in indices:
+            routes[index] = routes[index]._replace(backup=Holder.of(servers[holder]))
+    return _with_buffers(plan._replace(version=plan.version + 1, routes=routes), reserve, capacities)
 
 
 def check_room_to_move(old: Plan, new: Plan, table_bytes: float) -> None:
@@ -189,45 +182,100 @@ def check_room_to_move(old: Plan, new: Plan, table_bytes: float) -> None:
                 )
 
 
+def _reserve(signature: ModelSignature, membership: Membership, config: JobConfig) -> Reserve:
+    workers, has_checkpoints = max(len(membership.workers()), 1), config.folder is not None
+    return Reserve(Layout(signature.variables), workers, signature.mode.name, config.copies > 1, has_checkpoints)
+
+
+def _with_buffers(plan: Plan, reserve: Reserve, capacities: Sequence[Capacity]) -> Plan:
+    buffers = _buffers(plan.routes, reserve, capacities)
+    summaries = {name: structs.replace(each, buffer_bytes=buffers[name]) for name, each in plan.summaries.items()}
+    return plan._replace(summaries=summaries)
+
+
+def _buffers(routes: Sequence[Route], reserve: Reserve, capacities: Sequence[Capacity]) -> Counter[str]:
+    """Each server's buffers, for the primaries and the backups that it has."""
+    primaries: defaultdict[str, list[Route]] = defaultdict(list)
+    backups: defaultdict[tuple[str, str], list[Route]] = defaultdict(list)
+    for route in routes:
+        primaries[route.primary.name].append(route)
+        if route.backup:
+            backups[route.backup.name, route.primary.name].append(route)
+    buffers = Counter[str]()
+    for server in capacities:
+        part, shard = _joined(reserve.layout, primaries[server.name])
+        buffers[server.name] = reserve.for_primary(part, server.blocks, shard)
+    for (name, _), copied in backups.items():
+        buffers[name] += reserve.for_backup(*_joined(reserve.layout, copied))
+    return buffers
+
+
+def _joined(layout: Layout, routes: Iterable[Route]) -> tuple[Part, int]:
+    """These shards as one part, and the pushed bytes of the largest."""
+    parts = [Part.of(layout, route.extents) for route in routes]
+    return reduce(Part.plus, parts, Part()), max((part.pushed for part in parts), default=0)
+
+
+class _Holders:
+    """The servers that may take backups, with the room that each has left."""
+
+    def __init__(self, room: dict[str, Capacity], hosts: Mapping[str, str]) -> None:
+        self._room, self._hosts, self._taken = room, hosts, Counter[str]()
+
+    def take(self, primary: str, stored: int, buffers: int, rather: str | None = None) -> str | None:
+        """Choose a server for a backup: on another machine, then with the fewest, then the emptiest.
+
+        Among those that are about as empty, it takes `rather`.
+        """
+        room, hosts, taken = self._room, self._hosts, self._taken
+
+        def precedence(name: str) -> tuple[bool, int, float]:
+            free = room[name].shard_memory * (_NEAR if name == rather else 1)
+            return hosts[name] == hosts[primary], taken[name], -free
+
+        holder = min(
+            (name for name in room if name != primary and (not stored + buffers or room[name].holds(stored, buffers))),
+            key=precedence,
+            default=None,
+        )
+        if holder:
+            room[holder] = room[holder].less(stored, buffers)
+            taken[holder] += 1
+        return holder
+
+
 def _with_backups(
-    placer: Callable[..., list[Placement]], capacities: Sequence[Capacity], hosts: Mapping[str, str], *, everyone: bool
+    reserve: Reserve, placements: list[Placement], hosts: Mapping[str, str], *, everyone: bool
 ) -> tuple[list[Placement], dict[str, str]]:
     """Each shard's backup goes to another server, on another machine if one has room. Shards shrink until all fit."""
+    capacities = [placement.capacity for placement in placements]
     allowed = {capacity.name: capacity for capacity in capacities}
     while True:
+        holders = _Holders({p.capacity.name: p.capacity.less(p.bytes, p.buffer_bytes) for p in placements}, hosts)
+        in_turn = sorted((p for p in placements if p.bytes or everyone), key=lambda p: -p.bytes)
+        backups: dict[str, str] = {}
+        for placement in in_turn:
+            primary, part = placement.capacity.name, Part.of(reserve.layout, placement.extents)
+            # The last primary must not be the only server that is left without a backup to hold.
+            rather = in_turn[-1].capacity.name if len(in_turn) > 1 and placement is in_turn[-2] else None
+            if holder := holders.take(primary, part.stored, reserve.for_backup(part), rather):
+                backups[primary] = holder
+        if not (unbacked := [placement for placement in in_turn if placement.capacity.name not in backups]):
+            return placements, backups
+        for placement in unbacked[: math.ceil(_SHRUNK_AT_ONCE * len(in_turn))]:
+            server = placement.capacity
+            if server.gpu_memory is None:
+                allowed[server.name] = replace(server, memory=int(_SHRINK * (placement.bytes + placement.buffer_bytes)))
+            else:
+                allowed[server.name] = replace(server, gpu_memory=int(_SHRINK * placement.bytes))
         try:
-            placements = placer(list(allowed.values()))
+            placements = place(reserve, list(allowed.values()))
         except HetepsError:
             raise HetepsError(
                 f"The model fits the servers' {show_bytes(sum(c.shard_memory for c in capacities))} of memory once, "
                 "but not with a copy of each shard on another server. Add a server, or raise `memory`."
             ) from None
-        room = {c.name: c.less(p.bytes, p.buffer_bytes) for c, p in zip(capacities, placements, strict=True)}
-        backups: dict[str, str] = {}
-        for placement in sorted((p for p in placements if p.bytes or everyone), key=lambda p: -p.bytes):
-            primary, needed = placement.capacity.name, (placement.bytes, placement.weight_bytes)
-            if not (holder := _take_room(room, needed, primary, hosts, [*backups.values()])):
-                if allowed[primary].gpu_memory is None:
-                    used = placement.bytes + placement.buffer_bytes
-                    allowed[primary] = replace(allowed[primary], memory=int(_SHRINK * used))
-                else:
-                    allowed[primary] = replace(allowed[primary], gpu_memory=int(_SHRINK * placement.bytes))
-                break
-            backups[primary] = holder
-        else:
-            return placements, backups
-
-
-def _take_room(
-    room: dict[str, Capacity], needed: tuple[int, int], primary: str, hosts: Mapping[str, str], taken: list[str]
-) -> str | None:
-    """Choose a server with room for a backup and the push that it receives. `taken` are those that have backups."""
-    others = [name for name in room if name != primary and (room[name].times(*needed) >= 1 or not any(needed))]
-    holder = min(
-        others,
-        key=lambda name: (hosts[name] == hosts[primary], taken.count(name), -room[name].shard_memory),
-        default=None,
-    )
-    if holder:
-        room[holder] = room[holder].less(*needed)
-    return holder
+        placements = [
+            each if each.capacity is server else replace(each, capacity=server, reason=_SHRUNK)
+            for server, each in zip(capacities, placements, strict=True)
+        ]

@@ -1,11 +1,11 @@
-import time
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from heteps.coordinator.placement.dense import Capacity, place
+from heteps.coordinator.placement import dense
+from heteps.coordinator.placement.dense import Capacity
+from heteps.coordinator.placement.reserve import Reserve
 from heteps.errors import HetepsError
 from heteps.optimizers.adam import Adam
 from heteps.optimizers.plain import AddDelta, Frozen
@@ -24,6 +24,10 @@ def model(*variables):
 def servers(**columns):
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return [Capacity(f"s-{n}", **{"memory": GIB, **row}) for n, row in enumerate(rows)]
+
+
+def place(layout, capacities, workers):
+    return dense.place(Reserve(layout, workers), capacities)
 
 
 def parts(plan):
@@ -75,7 +79,7 @@ def test_a_small_model_is_cut_when_share_or_memory_demands_it():
 
 def test_a_model_that_does_not_fit_names_the_bytes_needed_and_the_bytes_there():
     with pytest.raises(HetepsError, match=r"needs 7 MiB \(7,340,032 bytes\).*have 6 MiB \(6,291,456 bytes\)"):
-        place(model((1 << 18, Adam())), servers(memory=[4 << 20, 2 << 20]), workers=2)
+        place(model((1 << 18, Adam())), servers(memory=[3 << 20, 3 << 20]), workers=2)
 
 
 def test_a_model_that_misses_only_by_alignment_says_so():
@@ -117,9 +121,9 @@ def test_pieces_tile_each_section_within_memory(variables, rows, column, slack):
     assert all(p.bytes + p.buffer_bytes <= p.capacity.memory for p in plan)
 
 
-def test_ten_thousand_servers_are_planned_quickly():
-    layout = model((10**9 + 80_000, Adam()), (10**6, AddDelta()))
-    started = time.process_time()
+def test_ten_thousand_equal_servers_are_searched_as_a_few(monkeypatch):
+    layout, sums, for_primary = model((10**9 + 80_000, Adam()), (10**6, AddDelta())), [], Reserve.for_primary
+    monkeypatch.setattr(Reserve, "for_primary", lambda *arguments: sums.append(1) or for_primary(*arguments))
     plan = place(layout, servers(bandwidth=[1e9 + n for n in range(10_000)]), workers=2)
-    assert time.process_time() - started < 2
+    assert len(sums) < 2 * 10_000
     assert parts(plan) == pytest.approx([1e-4] * 10_000, rel=0.002)
