@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ from keras.src.random import seed_generator
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils
 
 from heteps.errors import Unsupported
+from heteps.workers.keras.converted import Converted, is_long
 
 are_arrays = array_data_adapter.can_convert_arrays
 train_validation_split = array_slicing.train_validation_split
@@ -182,8 +183,17 @@ def note_best(checkpoint: Any, logs: Any) -> None:
 
 def packed_arrays(x: Any, y: Any, sample_weight: Any, class_weight: Any) -> Any:
     """The arrays checked, cast and nested as `train_step` expects a batch."""
+    if is_long(y) and class_weight is not None and sample_weight is None:
+        weigh = partial(data_adapter_utils.class_weight_to_sample_weights, class_weight=class_weight)
+        sample_weight, class_weight = Converted(y, weigh), None
     adapter = array_data_adapter.ArrayDataAdapter(x, y, sample_weight, class_weight=class_weight)
-    return array_slicing.convert_to_sliceable(adapter._inputs, target_backend=_UNWRAPPED)
+    return keras.tree.map_structure(_sliceable, adapter._inputs)
+
+
+def _sliceable(leaf: Any) -> Any:
+    if is_long(leaf) and leaf.dtype.kind == "f" and leaf.dtype != keras.config.floatx():
+        return Converted(leaf, lambda rows: rows.astype(keras.config.floatx()))
+    return leaf if isinstance(leaf, Converted) else array_slicing.convert_to_sliceable(leaf, target_backend=_UNWRAPPED)
 
 
 def standard_batch(batch: Any, class_weight: Any) -> Any:

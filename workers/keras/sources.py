@@ -22,6 +22,7 @@ from heteps.transport.threads import DaemonExecutor
 from heteps.workers import randomness
 from heteps.workers.keras import private
 from heteps.workers.keras.arguments import FitArguments
+from heteps.workers.keras.converted import Converted
 from heteps.workers.keras.reader import Arrays as Arrays
 from heteps.workers.keras.reader import BatchReader, checksum
 from heteps.workers.order import Permutation
@@ -84,11 +85,11 @@ class Source:
     def _leaves(self, nested: Any) -> Arrays:
         nested = keras.tree.lists_to_tuples(nested)
         self._nested = keras.tree.map_structure(lambda leaf: None if leaf is None else 0, nested)
-        arrays = []
+        arrays: list[Any] = []
         for leaf in (leaf for leaf in keras.tree.flatten(nested) if leaf is not None):
-            if (array := leaf if isinstance(leaf, np.ndarray | np.generic) else self._view(leaf)) is None:
+            if (array := leaf if isinstance(leaf, np.ndarray | np.generic | Converted) else self._view(leaf)) is None:
                 raise Unsupported("sparse or ragged training data", "Give `fit` dense arrays.")
-            arrays.append(np.asarray(array))
+            arrays.append(array if isinstance(array, Converted) else np.asarray(array))
         if not all(array.ndim and len(array) == len(arrays[0]) for array in arrays):
             raise HetepsError("The training data is not in batches. Call `batch` on the dataset.")
         return arrays

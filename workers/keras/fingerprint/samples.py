@@ -13,6 +13,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from heteps.workers.keras.converted import Converted
+
 Role = Literal["inputs", "labels", "sample weights"]
 Numbers = NDArray[np.float64]
 
@@ -138,7 +140,7 @@ def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _is_mapped(array: Any) -> bool:
-    return isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and _is_mapped(array.base))
+    return isinstance(array, np.memmap) or (isinstance(array, np.ndarray | Converted) and _is_mapped(array.base))
 
 
 def _examples(fields: Sequence[Field]) -> int:
@@ -158,6 +160,8 @@ def _spread(length: int, most: int) -> NDArray[np.intp]:
 
 def _summed(array: NDArray[Any], most: int, rows: NDArray[np.intp] | None = None) -> _Column:
     """A number for each example, from at most `most` of its elements."""
+    if isinstance(array, Converted):
+        array, rows = array[slice(None) if rows is None else rows], None
     array = array[:, None] if array.ndim == 1 else array
     width = math.prod(array.shape[1:])
     run = _RUN if most == _MOST_ELEMENTS and width > _RUN * most else 1

@@ -12,11 +12,11 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
 from heteps.transport.threads import spawn
 from heteps.workers.keras.arguments import FitArguments
 from heteps.workers.keras.backend import Backend
+from heteps.workers.keras.converted import Converted
 from heteps.workers.keras.fingerprint.comparison import TableSample
 from heteps.workers.keras.fingerprint.samples import Batch, DataSample, Field, Role, Sampler, of_arrays
 from heteps.workers.keras.reader import size
@@ -203,7 +203,7 @@ def _fields(backend: Backend, batch: Any) -> Batch:
     return fields
 
 
-def _array(backend: Backend, leaf: Any) -> NDArray[Any] | None:
-    if isinstance(leaf, np.ndarray):
+def _array(backend: Backend, leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | Converted):
         return leaf
     return np.asarray(leaf.to_numpy()) if hasattr(leaf, "to_numpy") else backend.view(leaf)
