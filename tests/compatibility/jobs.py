@@ -8,6 +8,7 @@ import numpy as np
 from tests.support import counting
 
 KERAS_SCRIPT = str(Path(__file__).with_name("keras_job.py"))
+LONG_SCRIPT = str(Path(__file__).with_name("long_job.py"))
 COUNTING = (counting.SCRIPT, str(counting.EPOCHS), "8")
 SAVING = ("--checkpoint-dir=saved", "--checkpoint-every=0.3", "--report=report.json", "--silence=30")
 SECONDS = 300  # of a job, which may have to import TensorFlow on a busy machine
@@ -16,6 +17,12 @@ MACHINE = {"HETEPS_NODE": "lab-1"}
 
 def start(commands, *arguments):
     return commands.heteps("run", *SAVING, *arguments, env=MACHINE)
+
+
+def start_long(commands, kind, *arguments, **variables):
+    """The job of `long_job.py`."""
+    variables["KERAS_BACKEND"] = "torch" if kind == "loader" else "tensorflow"
+    return commands.heteps("run", *SAVING, *arguments, LONG_SCRIPT, kind, env=MACHINE | variables)
 
 
 def finish(commands, job):

@@ -1,4 +1,4 @@
-"""The program that wrote `released`: `python -m tests.compatibility.record CHECKOUT`.
+"""The program that wrote `released` and `adapters`: `python -m tests.compatibility.record CHECKOUT`.
 
 CHECKOUT is a folder with the released source, such as `git worktree add CHECKOUT 7501b2c` makes. Only `heteps` comes
 from there. What is stored already is left as it is, so this only ever adds files.
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import heteps
-from tests.compatibility import RELEASED, jobs, seeded_runs, surface
+from tests.compatibility import ADAPTERS, RELEASED, jobs, long_job, seeded_runs, surface
 from tests.support import counting
 from tests.support.commands import ROOT, temporary_commands, until
 
@@ -53,6 +53,20 @@ def keras_checkpoint(kind, target):
         _keep_checkpoint(commands, target)
 
 
+def long_checkpoint(kind, target):
+    """One from the second pass of `long_job.py`, and beside it the batches of a job that nothing interrupted."""
+    with temporary_commands() as commands:
+        jobs.finish(commands, jobs.start_long(commands, kind, HETEPS_SEED="7"))
+        batches = (commands.folder / "batches.txt").read_text()
+    with temporary_commands() as commands:
+        commands.write("hold", f"{long_job.STEPS + 7} 0.4")
+        job = jobs.start_long(commands, kind, HETEPS_SEED="7")
+        job.until((commands.folder / "held").exists, "a worker that waits")
+        assert batches.startswith((commands.folder / "batches.txt").read_text())
+        _keep_checkpoint(commands, target)
+    target.with_suffix(".txt").write_text(batches)
+
+
 def report(target):
     """Of a job with a table, a loss and a worker's history."""
     with temporary_commands() as commands:
@@ -76,11 +90,13 @@ def facts(part, target):
 FILES = {
     "checkpoints/client": client_checkpoint,
     **{f"checkpoints/{kind}": partial(keras_checkpoint, kind) for kind in ("fit", "loop", "tables")},
+    **{f"long/{kind}": partial(long_checkpoint, kind) for kind in ("client", "fit")},
     "report.json": report,
     "plan.json": plan,
     **{f"weights/{name}.npz": partial(weights, run) for name, run in seeded_runs.RUNS.items()},
     **{f"surface/{name}.txt": partial(facts, part) for name, part in surface.PARTS.items()},
 }
+ADAPTER_FILES = {f"long/{kind}": partial(long_checkpoint, kind) for kind in ("loader", "torch", "jax")}
 
 
 def main(checkout):
@@ -91,10 +107,11 @@ def main(checkout):
             path = os.pathsep.join([folder, str(ROOT)])
             again = [sys.executable, "-P", "-m", __spec__.name, checkout]
             sys.exit(os.spawnve(os.P_WAIT, again[0], again, os.environ | {"PYTHONPATH": path, "NO_GCE_CHECK": "true"}))
-    for name, write in FILES.items():
-        if not (target := RELEASED / name).exists():
+    stored, files = (ADAPTERS, ADAPTER_FILES) if (package / "torch.py").exists() else (RELEASED, FILES)
+    for name, write in files.items():
+        if not (target := stored / name).exists():
             print(name, flush=True)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             write(target)
 
 
