@@ -1,6 +1,11 @@
 """A model that is a dict of NumPy arrays, as the client and the simulator take it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,11 +13,29 @@ from numpy.typing import ArrayLike, NDArray
 from heteps.config.arguments import floats
 from heteps.errors import HetepsError
 from heteps.optimizers.rule import Optimizer
-from heteps.protocol.layout import Variable
-from heteps.workers.buffers import Buffers
+from heteps.protocol.layout import Layout, Variable
+from heteps.protocol.memory import ALIGNMENT
+from heteps.workers.buffers import SMALL_ELEMENTS, Buffers
 from heteps.workers.exchange import Stager
 
 Weights = dict[str, NDArray[np.float32]]
+
+_LEAST_IN_BLOCK = 8
+_BLOCK_ELEMENTS = 1 << 15  # a script that keeps one variable keeps its whole block
+
+
+class _Block(NamedTuple):
+    """Small variables of one shape, which are copied together, as the rows of one array."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    starts: NDArray[np.intp]  # in the layout, in units of its alignment
+
+    def copy(self, buffers: Buffers) -> NDArray[np.float32]:
+        memory, size = buffers.weight_bytes, math.prod(self.shape)
+        count = (memory.size - 4 * size) // ALIGNMENT + 1
+        at_every_start: NDArray[np.float32] = np.ndarray((count, size), np.float32, memory, strides=(ALIGNMENT, 4))
+        return at_every_start[self.starts].reshape(-1, *self.shape)
 
 
 class NamedArrays:
@@ -29,24 +52,50 @@ class NamedArrays:
                 raise HetepsError(f"The initial value of '{name}' holds NaN or infinity.")
             self.names[name] = position
             self.variables.append(Variable(name, value.shape, "float32", 4, rule.spec()))
+        self._in_order, self._shapes = [v.name for v in self.variables], [v.shape for v in self.variables]
+        self._positions = tuple(range(len(self.variables)))
+        self._blocks: list[_Block] = []
+        self._single: list[tuple[str, int]] = []  # the variables that are in no block, with their positions
 
     def initialize(self, buffers: Buffers) -> None:
         """Move the initial values into the buffers."""
         for target, (_, value) in zip(buffers.weights, self._initial, strict=True):
             target[...] = value
         self._initial = []
+        self._find_blocks(buffers.layout)
 
     def stage(self, exchange: Stager, gradients: Mapping[str, ArrayLike], advice: str) -> None:
         """Stage a gradient for each variable. `advice` starts the error for a dict with other names."""
         if not isinstance(gradients, Mapping) or gradients.keys() != self.names.keys():
             raise HetepsError(f"{advice} for each of {list(self.names)}.")
-        for position, variable in enumerate(self.variables):
-            gradient = floats(variable.name, gradients[variable.name])
-            if gradient.shape != variable.shape:
-                raise HetepsError(
-                    f"The gradient of '{variable.name}' has shape {gradient.shape}, not {variable.shape}."
-                )
-            exchange.stage(position, gradient)
+        given: list[Any] = list(map(gradients.__getitem__, self._in_order))
+        with suppress(AttributeError, TypeError):  # unless all are arrays of float32, each is looked at
+            if list(map(attrgetter("shape"), given)) == self._shapes:
+                return exchange.stage(self._positions, given)
+        given = list(map(floats, self._in_order, given))
+        for name, gradient, shape in zip(self._in_order, given, self._shapes, strict=True):
+            if gradient.shape != shape:
+                raise HetepsError(f"The gradient of '{name}' has shape {gradient.shape}, not {shape}.")
+        return exchange.stage(self._positions, given)
 
     def copy(self, buffers: Buffers) -> Weights:
-        return {name: buffers.weights[position].copy() for name, position in self.names.items()}
+        """The weights, in memory that the caller may keep and change."""
+        weights: dict[str, Any] = self.names.copy()
+        for name, position in self._single:
+            weights[name] = buffers.weights[position].copy()
+        for block in self._blocks:
+            weights.update(zip(block.names, block.copy(buffers), strict=True))
+        return weights
+
+    def _find_blocks(self, layout: Layout) -> None:
+        by_shape = defaultdict(list)
+        for name, position in self.names.items():
+            by_shape[self._shapes[position]].append(name)
+        for shape, names in by_shape.items():
+            if shape and 0 < math.prod(shape) <= SMALL_ELEMENTS and len(names) >= _LEAST_IN_BLOCK:
+                most = _BLOCK_ELEMENTS // math.prod(shape)
+                for some in (names[first : first + most] for first in range(0, len(names), most)):
+                    starts = np.array([layout.offsets[self.names[name]] // ALIGNMENT for name in some])
+                    self._blocks.append(_Block(some, shape, starts))
+            else:
+                self._single += [(name, self.names[name]) for name in names]

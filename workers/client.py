@@ -156,7 +156,7 @@ class NumpyClient(Ranked):
         """
         arrays = self._declared()
         rate = self._rate if learning_rate is None else number("learning_rate", learning_rate)
-        self._learner.update = update = Update(rate, self._examples(examples))
+        self._learner.update = update = Update(rate, self._examples(examples), scanned=True)
         stager: Stager = self._local[0] if self._local else self._exchange
         arrays.stage(stager, gradients, "Give push a dict with one gradient")
         batch, self._batch, exchange = self._batch, None, self._exchange

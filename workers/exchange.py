@@ -53,6 +53,7 @@ class Update(NamedTuple):
     adjustments: Sequence[tuple[int, Buffer]] = ()  # to add to trained variables, by position
     rows: PushedRows = ()  # gradients, with each key of a table once
     covered: Covered | None = None
+    scanned: bool = False  # whether nothing but `stage` has written the gradient, so that it is known to be finite
 
 
 class PushTicket(NamedTuple):
@@ -69,7 +70,7 @@ class Stager(Protocol):
 
     buffers: Buffers
 
-    def stage(self, index: int, gradient: Floats) -> None: ...
+    def stage(self, positions: tuple[int, ...], gradients: Sequence[Floats]) -> None: ...
 
 
 class _Parts(NamedTuple):
@@ -121,11 +122,11 @@ class Exchange:
         """Write one array to the shards, as the chief's task."""
         return self.write(lambda: self._transfer(array, assign=True))
 
-    def stage(self, index: int, gradient: Floats) -> None:
-        """Put one variable's gradient in the buffer. All are checked here before any part is sent."""
+    def stage(self, positions: tuple[int, ...], gradients: Sequence[Floats]) -> None:
+        """Put the gradients of these variables in the buffer. All are checked here before any part is sent."""
         self.session.meter.enter(EXCHANGE)
-        if not self.buffers.stage(index, gradient):
-            raise self.not_finite_in(self.buffers.layout.variables[index].name)
+        if (spoilt := self.buffers.stage(positions, gradients)) is not None:
+            raise self.not_finite_in(spoilt)
 
     def check_rows(self, rows: PushedRows) -> None:
         for table, _, gradient in rows:
@@ -218,7 +219,7 @@ class Exchange:
     def _start(self, update: Update, batch: Batch | None, sequence: int) -> Coroutine[InFlight[Pushed] | None]:
         if not self._follow_plan() or (batch and batch.epoch.incarnation != self._client.incarnation):
             return None
-        rate, examples, step_examples, optimizer, deltas, counts, ahead, metrics, adjustments, rows, covered = update
+        rate, examples, step_examples, optimizer, deltas, counts, ahead, metrics, adjustments, rows, covered, _ = update
         step_examples = self.reference if batch and batch.lone else step_examples or examples
         if rate is None:
             step_examples = 0
@@ -241,7 +242,9 @@ class Exchange:
                 push.rows, buffers = keys.listed(shard), buffers + keys.buffers(shard, [row[2] for row in rows])
             codecs = {}
             # Deltas, adjustments and rows stay exact, and so does a reply of the true weights.
-            if self.compression and self._compresses:
+            if not (self.compression and self._compresses):
+                push.scanned = update.scanned
+            else:
                 codecs = dict.fromkeys(trained, self.compression)
                 codecs |= {len(buffers) + number: "bf16" for number in trained if into and ahead}
             requests[shard] = Request(push, self.routes.context(shard), buffers, into, codecs)

@@ -68,7 +68,8 @@ class ClientCodec:
         self._shared = range(0) if shared is None else range(shared.ctypes.data, shared.ctypes.data + shared.size)
         self._context = Context()
         self._descriptors: tuple[Descriptors, Descriptors] = [], []
-        self._all_shared: tuple[object, object] = None, None  # the last request's lists of buffers, if none is inline
+        self._described: tuple[object, object] = None, None  # the lists of buffers of the last push
+        self._given: list[_Inline] = []
         self._awaited: list[_Inline] = []
         self.waits = False
 
@@ -76,12 +77,15 @@ class ClientCodec:
         """The request's bytes. If it `waits`, only the first part is to be written until `admission` has returned."""
         message, context, buffers, into, codecs = request
         self._kind: type = type(message)
-        descriptors, inline = self._descriptors, list[_Inline]()
+        descriptors = self._descriptors
         # NumPy is slow to give an address, and every push of a plan has the same lists.
-        if codecs or buffers is not self._all_shared[0] or into is not self._all_shared[1]:
+        if codecs or buffers is not self._described[0] or into is not self._described[1]:
             descriptors = self._describe(buffers, codecs, 0), self._describe(into, codecs, len(buffers))
             inline, self._awaited = _inline(descriptors[0], buffers), _inline(descriptors[1], into)
-            self._all_shared = (None, None) if inline or self._awaited else (buffers, into)
+            recurs = isinstance(message, Push) and not codecs
+            self._described, self._given = ((buffers, into), inline) if recurs else ((None, None), [])
+        else:
+            inline = self._given
         header = _changed(context, self._context), _changed(descriptors, self._descriptors), message
         # Stochastic rounding is seeded by the request, so a resent push has the same bytes and the next one others.
         seed = zlib.crc32(encode((context, message))) if codecs else 0
@@ -139,6 +143,8 @@ class ServerCodec:
         self._shared = shared if shared is not None else allocate(0)
         self._context = Context()
         self._descriptors: tuple[Descriptors, Descriptors] = [], []
+        self._needed: int | None = None  # the bytes of memory that they take, once they are checked
+        self._codecs: Mapping[int, str] = {}
         self._all_shared: tuple[list[Buffer], list[Buffer]] | None = None  # their buffers, if none is inline
         self._due: list[_Inline] = []
         self._owed: list[_Inline] = []
@@ -156,7 +162,7 @@ class ServerCodec:
         if context is not None:
             self._context = context
         if descriptors is not None:
-            self._descriptors, self._all_shared = descriptors, None
+            self._descriptors, self._needed, self._all_shared = descriptors, None, None
         return Request(message, self._context), waits
 
     def allocate(self, header: Request[Any]) -> Request[Any]:
@@ -169,8 +175,7 @@ class ServerCodec:
         buffers, into = resolved[: len(given)], resolved[len(given) :]
         self._due, self._owed = _inline(given, buffers), _inline(owed, into)
         self._all_shared = None if self._due or self._owed else (buffers, into)
-        codecs = {number: place for number, (_, place) in enumerate(given + owed) if isinstance(place, str)}
-        return Request(message, self._context, buffers, into, codecs)
+        return Request(message, self._context, buffers, into, self._codecs)
 
     def receive(self, stream: Readable) -> None:
         due, self._due = self._due, []
@@ -178,12 +183,14 @@ class ServerCodec:
 
     def encode(self, answer: Answer[object]) -> list[memoryview]:
         owed, self._owed, self._due = self._owed, [], []
-        if isinstance(answer, Failure | Waiting):
+        if isinstance(answer, (Failure, Waiting)):
             return _frame((answer, None))
         return _frame((None, answer), owed)
 
     def _resolve(self, message: Message[Any], descriptors: Descriptors) -> list[Buffer]:
-        needed = sum(self._inline_bytes(*descriptor) for descriptor in descriptors)
+        if (needed := self._needed) is None:
+            needed = self._needed = sum(self._inline_bytes(*descriptor) for descriptor in descriptors)
+            self._codecs = {number: place for number, (_, place) in enumerate(descriptors) if isinstance(place, str)}
         if needed and needed > (limit := self._limit()):
             raise TooLarge(f"A message is malformed: its {needed:,} bytes are over the limit of {limit:,}.")
         block, buffers, used = self._allocator(message, needed), [], 0
@@ -205,7 +212,7 @@ class ServerCodec:
 
 
 def needs_admission(message: object, parts: Sequence[memoryview]) -> bool:
-    return isinstance(message, Push | PushChange) and sum(map(len, parts[1:])) > ADMITTED_BYTES
+    return isinstance(message, (Push, PushChange)) and sum(map(len, parts[1:])) > ADMITTED_BYTES
 
 
 def chunks(parts: Sequence[memoryview]) -> Iterator[list[memoryview]]:

@@ -67,8 +67,8 @@ class KerasModel(SimulatedModel):
         self._binding.refresh()
         adjustments = [] if first else self._binding.constrain()
         outcome = self._step(iteration, self._source.select(indices), usual=False)
-        for index, values in (*self._binding.deltas(), *zip(self._step.trained, outcome.gradients, strict=True)):
-            exchange.stage(index, values)
+        staged = *self._binding.deltas(), *zip(self._step.trained, outcome.gradients, strict=True)
+        exchange.stage(tuple(position for position, _ in staged), [values for _, values in staged])
         metrics, self._metrics, self._last = outcome.metrics - self._metrics, outcome.metrics, outcome.logs
         return Update(outcome.rate, len(indices), metrics=metrics.tobytes(), adjustments=adjustments)
 

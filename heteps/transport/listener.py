@@ -155,7 +155,7 @@ class Listener:
                 shared = attach() if attach else None
             finally:
                 self._unauthenticated.release()
-            watched.admitted, connection = True, ServerConnection(self._service, watched, shared)
+            watched.admitted, connection = True, ServerConnection(self._service, watched, shared, keeps_last=not drain)
             if not drain:
                 self._pinged.add(connection)
                 stack.callback(self._pinged.discard, connection)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future, as_completed
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -26,6 +26,7 @@ _Pending = dict[_Key, _Receive | Future[Answer[object]]]
 
 _FITS_SOCKET_BUFFER = 256 << 10
 _IDLE_SECONDS = 30.0
+_OF_LINKS = Start, Await
 
 
 class Closed(HetepsError):
@@ -46,6 +47,7 @@ class Runner:
         self._used: dict[_Key, float] = {}
         self._closed = False
         self._woken = threading.Event()
+        self._threads = DaemonExecutor(lasting=True)  # for calls that go to several servers at once
 
     def share(self, segment: Segment | None) -> None:
         """From now on the buffers of bulk requests lie in this memory, if any."""
@@ -70,9 +72,10 @@ class Runner:
         self._closed = True
         self._woken.set()
         self._drop()
+        self._threads.shutdown()
 
     def _carry_out(self, effect: Effect) -> Any:
-        if not isinstance(effect, Start | Await):
+        if not isinstance(effect, _OF_LINKS):
             return effect.function() if isinstance(effect, Compute) else self._sleep(effect)
         try:
             return self._start(effect) if isinstance(effect, Start) else self._await(*effect)
@@ -102,26 +105,34 @@ class Runner:
             self._busy.add(key)
             requests[key], self._used[key] = request, time.monotonic()
         if len(requests) > 1 and not all(self._quick(*each) for each in requests.items()):
-            executor = DaemonExecutor()
-            return {each[0]: executor.submit(self._call, *each, start.timeout) for each in requests.items()}
+            return {each[0]: self._threads.submit(self._call, *each, start.timeout) for each in requests.items()}
         return {key: self._send(key, request, start.timeout) for key, request in requests.items()}
 
     def _await(self, receivers: _Pending, enough: Callable[[list[Any]], bool] | None) -> list[Answer[object]]:
-        futures = {each: key for key, each in receivers.items() if isinstance(each, Future)} if enough else {}
+        given_up = self._give_up_rest(receivers, enough) if enough else ()
+        answers, lost_memory = [], False
+        for key, receiver in receivers.items():
+            answers.append(receiver() if callable(receiver) else receiver.result())
+            if key not in given_up:
+                self._busy.discard(key)
+            lost_memory |= key not in self._links and key[1] and self.kinds.get(key[0]) == "shm"
+        if lost_memory:
+            self._abandon()
+        return answers
+
+    def _give_up_rest(self, receivers: _Pending, enough: Callable[[list[Any]], bool]) -> Container[_Key]:
+        """Wait until the answers are enough. The calls that are not over by then count as failed, and are returned."""
+        futures = {each: key for key, each in receivers.items() if isinstance(each, Future)}
         so_far: dict[_Key, Answer[object] | None] = dict.fromkeys(receivers)
-        for future in as_completed(futures) if futures else ():
+        for future in as_completed(futures):
             so_far[futures[future]] = future.result()
-            if enough and enough(list(so_far.values())):
+            if enough(list(so_far.values())):
                 break
         given_up = {key: future for future, key in futures.items() if not future.done()}
         for key, future in given_up.items():  # its link is kept, and is free again once the call is over
             future.add_done_callback(partial(self._set_free, key))
             receivers[key] = partial(Failure.of, LinkError(f"{key[0]} has not answered as soon as the others."))
-        answers = [each.result() if isinstance(each, Future) else each() for each in receivers.values()]
-        self._busy.difference_update(receivers.keys() - given_up.keys())
-        if any(key[1] and key not in self._links and self.kinds.get(key[0]) == "shm" for key in receivers):
-            self._abandon()
-        return answers
+        return given_up
 
     def _set_free(self, key: _Key, call: object) -> None:
         self._busy.discard(key)
@@ -148,7 +159,7 @@ class Runner:
         except HetepsError as error:
             failure = self._failed(key, error)
             return lambda: failure
-        return lambda: self._receive(key)
+        return partial(self._receive, key)
 
     def _receive(self, key: _Key) -> Any:
         try:

@@ -75,10 +75,13 @@ class Service:
 
 
 class ServerConnection:
-    """The server's end of one authenticated connection. `caller` is the instance id in its last request."""
+    """The server's end of one authenticated connection. `caller` is the instance id in its last request.
 
-    def __init__(self, service: Service, stream: Watched, shared: Buffer | None) -> None:
-        self._service = service
+    `keeps_last` says that the stream holds on to the last thing written, as gRPC does until the next reply.
+    """
+
+    def __init__(self, service: Service, stream: Watched, shared: Buffer | None, *, keeps_last: bool) -> None:
+        self._service, self._keeps_last = service, keeps_last
         self._stream = stream
         self._codec = ServerCodec(service.limit, shared, self._allocate)
         self._own = allocate(0)
@@ -133,7 +136,7 @@ class ServerConnection:
             return
         precedence, moves = self._service.precedence, isinstance(message, Fetch) and message.snapshot is None
         with precedence.taken() if moves else nullcontext():
-            for chunk in _ending_small(parts):
+            for chunk in _ending_small(parts) if self._keeps_last else [list(parts)]:
                 while chunk:
                     trickles = precedence.applies and not moves
                     size = _TRICKLE_BYTES if trickles else _SLOW_BYTES if self._slow else CHUNK_BYTES
@@ -171,7 +174,7 @@ def _take(parts: list[memoryview], size: int) -> list[memoryview]:
 
 
 def _ending_small(parts: Sequence[memoryview]) -> list[list[memoryview]]:
-    """The chunks of a reply, of which the last is small, because gRPC keeps that one until the next reply."""
+    """The chunks of a reply, of which the last is small."""
     cut = list(chunks(parts))
     if sum(map(len, cut[-1])) > SMALL_BYTES:
         last = cut[-1].pop()

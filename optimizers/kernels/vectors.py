@@ -32,6 +32,16 @@ def _scan(start: int, stop: int, bits: NDArray[np.uint32], target: NDArray[np.ui
 
 
 @kernel
+def scatter_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32], places: NDArray[np.int64]) -> bool:
+    """Do `copy_finite` for the consecutive parts of `bits`. Each row of `places` is one's start in `target`, and size."""
+    finite, done = True, 0
+    for start, size in places:
+        finite &= _scan(0, size, bits[done : done + size], target[start : start + size])
+        done += size
+    return finite
+
+
+@kernel
 def same_bytes(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
     differing = np.uint8(0)
     for i in range(min(first.size, second.size)):

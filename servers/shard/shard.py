@@ -142,7 +142,7 @@ class Shard:
         pulled_at = min(push.pulled_at, clock.examples)  # a shard from a checkpoint may be behind the worker
         if epoch is not None and push.step_examples and not push.round and clock.too_stale(pulled_at):
             raise Stale(f"A push of {sender.name} is far staler than the others, and was refused.")
-        for buffer in buffers:
+        for buffer in buffers[len(sections) :] if push.scanned else buffers:
             if not all_finite(buffer.view(np.uint32)):
                 raise NotFinite(f"A push of {sender.name} holds NaN or infinity, and was refused.")
         rows = self.tables.admit(push.rows, of_rows, sender.name, push) if push.rows else {}

@@ -72,7 +72,7 @@ class CountingLearner(Learner):
     def step(self, batch, iteration):
         worker, examples = self.worker, len(self.indices(batch))
         yield examples * worker.seconds_per_example
-        worker.exchange.stage(0, self.gradient(batch))
+        worker.exchange.stage((0,), [self.gradient(batch)])
         worker.batches.append(batch)
         return Update(1.0, examples, metrics=np.float64(examples).tobytes())
 

@@ -57,7 +57,7 @@ class Sum(Accumulator):
         self.worker, self.value = worker, 0
 
     def flush(self, factor, iteration):
-        self.worker.exchange.stage(0, np.float32(-factor / STEPS) * self.value)
+        self.worker.exchange.stage((0,), [np.float32(-factor / STEPS) * self.value])
         self.discard()
         return Update(STEPS * BATCH, 0)
 

@@ -58,7 +58,7 @@ class Regression(StreamLearner):
     def step(self, batch, iteration):
         worker = self.worker
         yield batch.size * worker.seconds_per_example
-        worker.exchange.stage(0, gradient(worker.buffers.weights[0], batch.start, batch.stop).astype("float32"))
+        worker.exchange.stage((0,), [gradient(worker.buffers.weights[0], batch.start, batch.stop).astype("float32")])
         worker.batches.append(batch.size)
         return Update(RATE, batch.size)
 

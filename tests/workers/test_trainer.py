@@ -259,7 +259,7 @@ def test_a_real_push_is_in_flight_while_the_coordinator_is_asked(monkeypatch, li
     def script(client):
         connection, exchange = client._connection, client._connection.worker.exchange
         client.declare({"w": np.zeros(100)})
-        exchange.stage(0, np.ones(100, np.float32))
+        exchange.stage((0,), [np.ones(100, np.float32)])
         ticket = connection.run(exchange.push(Update(0.5, 32)))
         assert arrived.wait(DEADLINE)
         status = connection.run(connection.session.ask(GetStatus())).status

@@ -71,7 +71,15 @@ class GradientLearner(KerasLearner):
                 self.state.tables.restart_norms()
         rows, metrics = self.state.stage(staged), (result.metrics - self._metrics).tobytes()
         self._metrics = result.metrics
-        return Update(result.rate, examples, counts=result.counts, metrics=metrics, adjustments=adjustments, rows=rows)
+        return Update(
+            result.rate,
+            examples,
+            counts=result.counts,
+            metrics=metrics,
+            adjustments=adjustments,
+            rows=rows,
+            scanned=True,
+        )
 
     def _training(self) -> AbstractContextManager[None]:
         return self._binding.attached(self._step.only_read)

@@ -64,10 +64,11 @@ class ModelState:
 
     def stage(self, gradients: Sequence[tuple[int, Floats]]) -> PushedRows:
         """Put variables' gradients in the buffer, and return those of the rows that the anchors stand for."""
-        rows = self.tables.take_rows(gradients)
-        for position, gradient in gradients:
-            self._worker.exchange.stage(position, gradient)
-        self._worker.exchange.check_rows(rows)
+        rows = self.tables.take_rows(gradients) if self.tables.anchors else ()
+        if gradients:
+            self._worker.exchange.stage(*zip(*gradients, strict=True))
+        if rows:
+            self._worker.exchange.check_rows(rows)
         for position, _ in gradients if rows else ():
             if position in self.tables.anchors:
                 self.buffers.gradients[position][...] = 0

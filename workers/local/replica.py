@@ -1,7 +1,7 @@
 """A worker's own weights in local mode, which its steps change while fragments of them are exchanged."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -78,9 +78,9 @@ class FlatReplica(FlatWeights):
         self._slots = np.empty((len(rule.slots), self.weights.size), np.float32)
         self.mend()
 
-    def stage(self, index: int, gradient: Floats) -> None:
-        if not self.buffers.stage(index, gradient):
-            raise self._exchange.not_finite_in(self.buffers.layout.variables[index].name)
+    def stage(self, positions: tuple[int, ...], gradients: Sequence[Floats]) -> None:
+        if (spoilt := self.buffers.stage(positions, gradients)) is not None:
+            raise self._exchange.not_finite_in(spoilt)
 
     def step(self, rate: float, size: float) -> None:
         """Apply the staged gradient, which is of `size` reference batches."""

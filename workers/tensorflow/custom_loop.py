@@ -272,8 +272,7 @@ class CustomLoop:
 
     def _push_deltas(self) -> None:
         if self._state and self._pushed and any(delta.any() for _, delta in self._state.binding.deltas()):
-            for index, delta in self._state.binding.deltas():
-                self._exchange.stage(index, delta)
+            self._state.stage(self._state.binding.deltas())
             self._run(self._exchange.apply(Update(None, 0)))
             self._state.binding.load(self._state.binding.untrained)
 
@@ -292,7 +291,7 @@ class CustomLoop:
                 self._exchange.skip_non_finite(refusal, number)
                 self._state.binding.load(self._state.binding.untrained)
             else:
-                self._run(self._exchange.apply(update._replace(rows=rows)))
+                self._run(self._exchange.apply(update._replace(rows=rows, scanned=True)))
             self._pushed = True
             if self._advice and not number:
                 self._advice.note_step()
