@@ -41,12 +41,13 @@ prediction: .venv/installed
 scale: .venv/installed
 	$(BIN)/python -m benchmarks.scale
 
+# OPTIONS, here and for thin-link and soak, may be "--mode local". Here and for soak, also "--megabits 400".
 faults: .venv/installed
-	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.faults $(OPTIONS)
 
 # CASES names some of the cases, such as "copies drain".
 thin-link: .venv/installed
-	$(BIN)/python -m benchmarks.faults.thin_link $(CASES)
+	$(BIN)/python -m benchmarks.faults.thin_link $(OPTIONS) $(CASES)
 
 # SEEDS is the first seed and the one after the last, such as "7000 8000".
 SEEDS ?= 0 10000
@@ -54,7 +55,7 @@ sweep: .venv/installed
 	$(BIN)/python -m tests.support.schedules $(SEEDS)
 
 soak: .venv/installed
-	$(BIN)/python -m benchmarks.faults.soak
+	$(BIN)/python -m benchmarks.faults.soak $(OPTIONS)
 
 # DATA is a folder with the four Fashion-MNIST files. Without it Keras downloads them.
 # CASES names some of the cases, such as "Example CNN".

@@ -1,4 +1,4 @@
-"""The benchmark of what each fault costs: `python -m benchmarks.faults [--megabytes N] [--repeats N]`."""
+"""The benchmark of what each fault costs: `python -m benchmarks.faults [OPTION...]`."""
 
 import argparse
 import os
@@ -9,11 +9,14 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks import program
+from benchmarks.errors import BenchmarkError
+from benchmarks.faults import conditions
 from tests.support import counting
 from tests.support.commands import temporary_commands
 from tests.support.counting_job import member, run
 
 _EPOCHS = 16
+_LIMITED_EPOCHS = 4  # in async mode on a limited link, where they take far longer
 _COPIES, _SAVED = "--copies=2 --max-restarts=0", "--checkpoint-dir=saved --checkpoint-every=2"
 
 
@@ -44,11 +47,11 @@ CASES = {
 }
 
 
-def measure(case: Case, arrays: int) -> tuple[float, float, int]:
-    """The longest time with no push anywhere, the time until the fault was mended, and the updates undone."""
+def measure(case: Case, epochs: int, arrays: int) -> tuple[float, float, int, int]:
+    """The longest time with no push anywhere, that until the fault was mended, updates undone, inexact examples."""
     with (
         temporary_commands() as commands,
-        run(commands, f"--servers=3 --workers=3 {case.flags}", _EPOCHS, arrays) as job,
+        run(commands, f"--servers=3 --workers=3 {case.flags}", epochs, arrays) as job,
     ):
         job.training()
         time.sleep(2.5)
@@ -61,20 +64,28 @@ def measure(case: Case, arrays: int) -> tuple[float, float, int]:
         job.until(lambda: job.pushes()[-1] > start + mended, "a push")
         stall = max(later - earlier for earlier, later in pairwise(job.pushes()) if later > start)
         report, counts = job.finish()
-    counting.assert_counted(counts, _EPOCHS)
-    return stall, mended, report["checkpoints"]["undone_updates"] if report["checkpoints"] else 0
+    if len(report["epochs"]) != epochs:
+        raise BenchmarkError(f"The report has {len(report['epochs'])} of {epochs} epochs.")
+    undone = report["checkpoints"]["undone_updates"] if report["checkpoints"] else 0
+    return stall, mended, undone, counting.assert_counted_as_reported(counts, report)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=1.0, help="of weights")
     parser.add_argument("--repeats", type=int, default=3, help="of each case, of which the median is shown")
+    conditions.add_mode(parser)
+    conditions.add_rate(parser)
     options = parser.parse_args()
+    conditions.set_up(options.mode, options.megabits)
+    epochs = _LIMITED_EPOCHS if options.megabits and options.mode == "async" else _EPOCHS
     arrays = max(counting.ARRAYS, round(options.megabytes * 2**20 / 4 / counting.EXAMPLES))
-    print("| Fault | Longest stall | Mended after | Updates trained again |\n| --- | --- | --- | --- |")
+    print("| Fault | Longest stall | Mended after | Updates trained again | Inexact examples |\n" + "| --- " * 5 + "|")
     for name, case in CASES.items():
-        stall, mended, undone = map(median, zip(*(measure(case, arrays) for _ in range(options.repeats)), strict=True))
-        print(f"| {name} | {stall:.2f} s | {f'{mended:.1f} s' if case.victim else ''} | {undone:g} |", flush=True)
+        runs = [measure(case, epochs, arrays) for _ in range(options.repeats)]
+        stall, mended, undone, inexact = map(median, zip(*runs, strict=True))
+        after = f"{mended:.1f} s" if case.victim else ""
+        print(f"| {name} | {stall:.2f} s | {after} | {undone:g} | {inexact:g} |", flush=True)
 
 
 if __name__ == "__main__":

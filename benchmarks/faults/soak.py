@@ -1,6 +1,6 @@
 """A soak test: random kills for a long time, after which the counts must be exact and memory flat.
 
-`python -m benchmarks.faults.soak [--minutes N]`. One server and one worker are never killed, so that there are
+`python -m benchmarks.faults.soak [OPTION...]`. One server and one worker are never killed, so that there are
 processes in which a leak would add up.
 """
 
@@ -17,8 +17,9 @@ import psutil
 
 from benchmarks import program
 from benchmarks.errors import BenchmarkError
+from benchmarks.faults import conditions
 from tests.support.commands import temporary_commands
-from tests.support.counting import assert_counted
+from tests.support.counting import assert_counted_as_reported
 from tests.support.counting_job import CountingJob, Status, member, run
 
 _FLAGS = "--servers=4 --workers=3 --copies=2 --max-restarts=10000 --checkpoint-dir=saved --checkpoint-every=5"
@@ -41,7 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    conditions.add_mode(parser)
+    conditions.add_rate(parser)
     options = parser.parse_args()
+    conditions.set_up(options.mode, options.megabits)
     chance, seconds = random.Random(options.seed), 60 * options.minutes
     kills: Counter[str] = Counter()
     with temporary_commands() as commands, run(commands, _FLAGS, _FOREVER, _ARRAYS) as job:
@@ -63,9 +67,9 @@ def main() -> None:
         job.command.wait()
         report = json.loads((commands.folder / "report.json").read_text())
         with run(commands, _FLAGS, epochs := len(report["epochs"]), _ARRAYS) as resumed:  # to that epoch's end
-            _, counts = resumed.finish()
-    assert_counted(counts, epochs)
-    print(f"Kills: {dict(kills)}. {epochs} epochs exact.")
+            report, counts = resumed.finish()
+    inexact = assert_counted_as_reported(counts, report)
+    print(f"Kills: {dict(kills)}. All {epochs} epochs are whole, with {inexact} inexact examples.")
     print(
         "| Process | MiB, second quarter | MiB, last quarter | Threads | Open files |\n| --- | --- | --- | --- | --- |"
     )

@@ -1,13 +1,13 @@
 """Jobs on full, slow links: no healthy member may be lost, a dead one must be, and a drain must be short.
 
-Run it as `python -m benchmarks.faults.thin_link [CASE...]`. Each server has a network namespace of its own, whose
-link is limited in both directions. Every TCP starts as Reno, which fills any queue.
+Run it as `python -m benchmarks.faults.thin_link [--mode local] [CASE...]`. Each server has a network namespace,
+whose link is limited in both directions. Every TCP starts as Reno, which fills any queue.
 """
 
+import argparse
 import os
 import secrets
 import signal
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import program
 from benchmarks.errors import BenchmarkError
+from benchmarks.faults import conditions
 from tests.support import counting, namespaces
 from tests.support.commands import Commands, temporary_commands
 from tests.support.counting_job import CountingJob, member
@@ -64,7 +65,9 @@ def _job(
             started.append(commands.heteps("server", *options, inside=machine.inside))
         arrays = str(round(megabytes * 1e6 / 4 / counting.EXAMPLES))
         for number in range(workers):
-            commands.python(counting.SCRIPT, "99", arrays, env={"HETEPS_NAME": f"worker-{number}"}, inside=fast.inside)
+            commands.python(
+                counting.SCRIPT, "9999", arrays, env={"HETEPS_NAME": f"worker-{number}"}, inside=fast.inside
+            )
         with closing(CountingJob(commands.folder, started[0], [first])) as job:
             job.command.until(lambda: len(job.pushes()) >= workers, "its first pushes", seconds=300)
             yield job, commands, [*machines, fast]
@@ -116,11 +119,16 @@ def drain() -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*")
+    conditions.add_mode(parser)
+    options = parser.parse_args()
     namespaces.enter()
+    conditions.set_up(options.mode)
     cases = {case.__name__: case for case in (copies, shared, crowd, drain)}
-    if unknown := set(sys.argv[1:]) - cases.keys():
+    if unknown := set(options.cases) - cases.keys():
         raise BenchmarkError(f"There is no case {unknown.pop()}. Choose from: {', '.join(cases)}.")
-    for name in sys.argv[1:] or cases:
+    for name in options.cases or cases:
         print(f"{cases[name].__doc__}: {cases[name]()}", flush=True)
 
 

@@ -33,7 +33,7 @@ def _scan(start: int, stop: int, bits: NDArray[np.uint32], target: NDArray[np.ui
 
 @kernel
 def scatter_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32], places: NDArray[np.int64]) -> bool:
-    """Do `copy_finite` for the consecutive parts of `bits`. Each row of `places` is one's start in `target`, and size."""
+    """Do `copy_finite` for the consecutive parts of `bits`. A row of `places` is a start in `target`, and a size."""
     finite, done = True, 0
     for start, size in places:
         finite &= _scan(0, size, bits[done : done + size], target[start : start + size])

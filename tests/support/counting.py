@@ -10,7 +10,7 @@ The script imports nothing of the tests, so it runs wherever heteps does. Files 
     hold        An epoch, counted from 1. Workers wait in it for as long as the file exists.
     raise       Workers raise an exception.
 
-Each worker writes there too. NAME is its HETEPS_NAME, or else `rank-N`.
+The variable COUNTING_MODE may say `local`. Each worker writes in FOLDER too. NAME is its HETEPS_NAME, or else `rank-N`.
 
     NAME.starts      A line of JSON for each start: what the launcher gave it.
     NAME.pushes      The time of each push.
@@ -37,6 +37,7 @@ Counters = NDArray[np.float32]
 
 SCRIPT = __file__
 EPOCHS, EXAMPLES, BATCH, ARRAYS = 3, 2048, 16, 16
+MODE = "COUNTING_MODE"
 _STEP_SECONDS = 0.02
 _NOTED_VARIABLES = ("ODD_", "CUDA_VISIBLE_DEVICES", "NEURON_RT_VISIBLE_CORES", "OMP_NUM_THREADS")
 
@@ -53,6 +54,18 @@ def assert_counted(counts: ArrayLike, epochs: int, tolerance: float = 1e-4) -> N
     found = np.asarray(counts)
     if not (np.abs(found - epochs) <= tolerance).all():
         raise AssertionError(f"In {epochs} epochs, examples were applied {found.min():g} to {found.max():g} times.")
+
+
+def assert_counted_as_reported(counts: Counters, report: dict[str, Any]) -> int:
+    """As `assert_counted`, but in local mode a shard may have as many examples again as the report calls inexact.
+
+    Returns that number.
+    """
+    epochs, inexact = len(report["epochs"]), sum(epoch["inexact_examples"] for epoch in report["epochs"])
+    assert_counted(counts if report["mode"] != "local" else np.minimum(counts, epochs), epochs)
+    if (again := (counts - epochs).mean(axis=0).sum()) > inexact:
+        raise AssertionError(f"The shards have {again:g} examples more than once, and the report says {inexact}.")
+    return int(inexact)
 
 
 def final_counts(folder: Path) -> Counters:
@@ -108,7 +121,8 @@ def main(epochs: str = str(EPOCHS), arrays: str = str(ARRAYS), where: str = ".",
     with heteps.Client() as client:
         name = os.environ.get("HETEPS_NAME", f"rank-{client.rank}")
         _note_start(client, folder / f"{name}.starts", list(arguments))
-        client.declare(zeros, learning_rate=BATCH, batch_size=BATCH, correction="none")
+        mode: dict[str, Any] = {"mode": os.environ[MODE]} if MODE in os.environ else {}  # the first release has none
+        client.declare(zeros, learning_rate=BATCH, batch_size=BATCH, correction="none", **mode)
         with (folder / f"{name}.pushes").open("a", buffering=1) as log:
             for epoch in range(1, int(epochs) + 1):
                 for indices in client.batches(EXAMPLES):
