@@ -214,6 +214,22 @@ def test_a_loader_keeps_its_collate_fn_and_drop_last_and_reshuffles(strategy):
     np.testing.assert_array_equal(model.times.numpy(), np.bincount(np.ravel(orders), minlength=64))
 
 
+def test_a_loader_of_a_billion_examples_is_shuffled_with_no_list(strategy, monkeypatch):
+    def collate(rows):
+        loaded.append(rows)
+        return (torch.tensor(rows).remainder(64).float()[:, None],) * 2
+
+    loaded = []
+    monkeypatch.setattr(torch, "randperm", None)
+    with strategy.scope():
+        model = Counter(64)
+        model.compile("sgd")
+    fit(model, DataLoader(range(10**9), 10, shuffle=True, collate_fn=collate), steps_per_epoch=3)
+    trained = np.ravel(loaded[-6:])
+    assert len(set(trained)) == 60 and trained.max() > 10**8
+    np.testing.assert_array_equal(model.times.numpy(), np.bincount(trained % 64, minlength=64))
+
+
 def test_a_loaded_model_that_is_then_partly_frozen(strategy, tmp_path):
     def train(model):
         fit(model)
