@@ -147,7 +147,7 @@ class Clock:
         """Count a push whose weights were pulled when the clock stood at `pulled_at` examples."""
         staleness, size = self._staleness(pulled_at), examples / self.reference
         usual = min(staleness, FURTHEST_SPANS * (1 + self.lag))
-        discount = usual / staleness if self.too_stale(pulled_at) else 1.0
+        discount = usual / staleness if usual < staleness and self.too_stale(pulled_at) else 1.0
         self.lag += (usual - self.lag) * size / (size + LAG_BATCHES + LAG_ROUNDS * self.lag)
         self.grown = min(self.grown + MEMORY_GROWTH * size, MOST_GROWTH * _needed_memory(self.lag, adaptive=False))
         time = self.iterations + self.examples / self.reference

@@ -53,7 +53,7 @@ class Update(NamedTuple):
     adjustments: Sequence[tuple[int, Buffer]] = ()  # to add to trained variables, by position
     rows: PushedRows = ()  # gradients, with each key of a table once
     covered: Covered | None = None
-    scanned: bool = False  # whether nothing but `stage` has written the gradient, so that it is known to be finite
+    scanned: bool = False  # whether `stage` and `check_rows` have seen the gradients as they are sent
 
 
 class PushTicket(NamedTuple):

@@ -113,7 +113,7 @@ class Routes:
             if wait:
                 client.unreachable = None
             session.meter.enter(phase)
-        if _MARGIN * (client.awake() - sent.started) < self._doubled:
+        if self._doubled and _MARGIN * (client.awake() - sent.started) < self._doubled:
             self._doubled *= 0.9
         session.statistics.activity += 1
         return replies

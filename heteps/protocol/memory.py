@@ -1,5 +1,7 @@
 """Aligned byte arrays, which hold every weight and gradient that is stored or sent."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +17,16 @@ def aligned(size: int) -> int:
 
 def allocate(size: int) -> Buffer:
     """Zeroed bytes that start on an aligned address."""
-    block = np.zeros(size + ALIGNMENT, np.uint8)
+    return _aligned_in(np.zeros(size + ALIGNMENT, np.uint8), size)
+
+
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy that starts on an aligned address, so that a framework can take it over and need not copy it again."""
+    copy = _aligned_in(np.empty(array.nbytes + ALIGNMENT, np.uint8), array.nbytes).view(array.dtype)
+    copy.reshape(array.shape)[...] = array
+    return copy.reshape(array.shape)
+
+
+def _aligned_in(block: Buffer, size: int) -> Buffer:
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]

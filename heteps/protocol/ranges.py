@@ -23,6 +23,8 @@ class RangeSet:
     def overlap(self, start: int, stop: int) -> int:
         """How many numbers of the range are in the set."""
         left, right = bisect_right(self._edges, start), bisect_left(self._edges, stop)
+        if left == right:  # no edge lies within it
+            return (stop - start) * (left % 2)
         inside = [start] * (left % 2) + self._edges[left:right] + [stop] * (right % 2)
         return sum(inside[1::2]) - sum(inside[::2])
 

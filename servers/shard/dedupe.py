@@ -22,14 +22,15 @@ class AppliedSet:
         return AppliedState(*counts, self._tallied.ranges(), self._anywhere)
 
     def has(self, epoch: int, push: Push) -> bool:
-        size = sum(stop - start for start, stop in push.ranges)
-        if not all(start < stop for start, stop in push.ranges):
-            raise ProtocolError("A push covers an empty range.")
+        size = held = 0
+        for start, stop in push.ranges:
+            if start >= stop:
+                raise ProtocolError("A push covers an empty range.")
+            size, held = size + stop - start, held + self._positions.overlap(start, stop)
         if len(push.ranges) > 1 and len(RangeSet(push.ranges)) != size:
             raise ProtocolError(f"A push of {push.ranges} covers some examples twice.")
         if epoch != self.epoch:
             return epoch < self.epoch
-        held = sum(self._positions.overlap(start, stop) for start, stop in push.ranges)
         if 0 < held < size:
             raise ProtocolError(f"A push of {push.ranges} overlaps in part with what is applied already.")
         return held > 0
@@ -40,7 +41,8 @@ class AppliedSet:
             self._positions.add(start, stop)
         self.examples += push.examples
         self.counted += push.counted
-        self.redeem(push)
+        if push.redeemed:
+            self.redeem(push)
         self._inexact += push.inexact
         self._carried += push.carried
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Shard:
     def nbytes(self) -> int:
         return sum(store.nbytes for store in self.stores) + self.tables.nbytes
 
-    @property
+    @cached_property
     def step_bytes(self) -> int:
         """The most that a push can have: a gradient, adjustments, rows and the reply."""
         rows = MOST_STEP_BYTES + TRANSFER_BYTES if self.tables.parts else 0
@@ -131,7 +132,9 @@ class Shard:
         buffers, of_rows = (buffers[:-2], buffers[-2:]) if push.rows else (buffers, ())
         sections = self._checked_sections(push, sender.name, buffers, into)
         clock, applied = self._clocks[push.optimizer], self._applied[push.optimizer]
-        adjustments = self._windows(push.adjustments, buffers[len(sections) :])
+        adjustments = (
+            self._windows(push.adjustments, added) if (added := buffers[len(sections) :]) or push.adjustments else []
+        )
         step, epoch = _NO_STEP, push.epoch
         last = self._sequences.get(sender.instance_id, -1)
         repeated = push.sequence <= last if epoch is None else applied.has(epoch, push)
@@ -142,7 +145,7 @@ class Shard:
         pulled_at = min(push.pulled_at, clock.examples)  # a shard from a checkpoint may be behind the worker
         if epoch is not None and push.step_examples and not push.round and clock.too_stale(pulled_at):
             raise Stale(f"A push of {sender.name} is far staler than the others, and was refused.")
-        for buffer in buffers[len(sections) :] if push.scanned else buffers:
+        for buffer in added if push.scanned else buffers:
             if not all_finite(buffer.view(np.uint32)):
                 raise NotFinite(f"A push of {sender.name} holds NaN or infinity, and was refused.")
         rows = self.tables.admit(push.rows, of_rows, sender.name, push) if push.rows else {}

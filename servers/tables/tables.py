@@ -71,8 +71,8 @@ class TablePartition:
         """Read the weights of rows. A missing row gives its initial values, and is not created."""
         places = self.rows.find(keys)
         index.read_weights(self.rows.columns.values, places, into)
-        missing = np.flatnonzero(places < 0)
-        into[missing] = self.table.initial.rows(keys[missing], self.table.width)
+        if (missing := np.flatnonzero(places < 0)).size:
+            into[missing] = self.table.initial.rows(keys[missing], self.table.width)
 
     def assign(self, keys: Keys, weights: Floats) -> None:
         values = np.empty((keys.size, self.table.depth, self.table.width), np.float32)
@@ -176,7 +176,7 @@ class Tables:
             part, keys = self.parts[name], keys.copy()  # out of memory that the worker can write to
             if push and not (push.step_examples and part.table.optimizer == push.optimizer):
                 raise ProtocolError(f"A push of {worker} is for a table that it does not train.")
-            if not all_finite(values.reshape(-1).view(np.uint32)):
+            if not (push and push.scanned) and not all_finite(values.reshape(-1).view(np.uint32)):
                 raise NotFinite(f"The rows that {worker} has sent hold NaN or infinity, and were refused.")
             part.check(keys)
             admitted[name] = AdmittedRows(keys, values, places := part.rows.find(keys))

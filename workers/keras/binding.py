@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from heteps.optimizers.kernels import Floats, same_bytes
 from heteps.optimizers.plain import AddDelta
-from heteps.protocol.memory import Buffer
+from heteps.protocol.memory import Buffer, aligned_copy
 from heteps.workers.buffers import Buffers
 from heteps.workers.keras.variables import SharedVariable
 
@@ -46,6 +46,10 @@ class VariableBinding(ABC):
     def _write(self, index: int, value: NDArray[Any]) -> None:
         """Assign an array, which the variable may keep as its memory."""
 
+    def write_slot(self, slot: Any, value: Floats) -> None:
+        """Assign an array to a variable of the optimizer, likewise."""
+        slot.assign(value)
+
     @abstractmethod
     def _constrain(self, index: int, constraint: Callable[[Any], Any]) -> None:
         """Replace a variable's value by what the constraint makes of it."""
@@ -64,7 +68,7 @@ class VariableBinding(ABC):
     def load(self, indices: Collection[int] | None = None) -> None:
         """Copy the buffer to the variables, which then own their memory."""
         for index in self._indices if indices is None else indices:
-            self._write(index, self._buffers.weights[index].copy())
+            self._write(index, aligned_copy(self._buffers.weights[index]))
 
     @contextmanager
     def attached(self, only_read: Collection[int]) -> Iterator[None]:
@@ -79,7 +83,8 @@ class VariableBinding(ABC):
 
     def refresh(self) -> None:
         """Bring the variables up to date after a reply, while attached."""
-        self.load(self._copied)
+        if self._copied:
+            self.load(self._copied)
 
     def constrain(self) -> list[tuple[int, Buffer]]:
         """Apply the variables' constraints, and return the adjustments: what that has added to them."""

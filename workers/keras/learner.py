@@ -136,7 +136,7 @@ class KerasLearner(Learner):
 
     def begin_step(self, batch: Batch) -> None:
         self._number = batch.progress // self._exchange.reference
-        if self._steps % self._group == 0:
+        if self._callbacks.listening["on_train_batch_begin"] and self._steps % self._group == 0:
             self._connection.unlocked(self._hooks, "on_train_batch_begin", self._number, {})
         self._steps += 1
 
@@ -148,7 +148,8 @@ class KerasLearner(Learner):
         return update
 
     def end_step(self, batch: Batch, *, failed: bool) -> bool:
-        if failed or self._steps % self._group == 0:
+        is_watched = self._callbacks.listening["on_train_batch_end"] or self._callbacks.checkpoints
+        if is_watched and (failed or self._steps % self._group == 0):
             self._connection.unlocked(self._end_group, self._number, hooks=not self._step_has_hooks)
         if self._callbacks.due():
             self._connection.session.statistics.logs = shown = logs.plain(self._last)

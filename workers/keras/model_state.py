@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from heteps.optimizers.kernels import Floats, checksum
+from heteps.protocol.memory import aligned_copy
 from heteps.protocol.messages.training import Broadcast, ModelSignature, Payload
 from heteps.workers.connection import Connection
 from heteps.workers.exchange import PushedRows
@@ -94,7 +95,8 @@ class ModelState:
             if self._run(self._worker.exchange.peek(array)):
                 for slot, values in slots:
                     if slot is not None:
-                        slot.assign(values.copy())
+                        self.binding.write_slot(slot, aligned_copy(values))
+        if self._slots:
             self.buffers.gradient_bytes[:] = 0
         self._fetched = self._checksum()
 

@@ -90,7 +90,10 @@ class TensorFlowBinding(VariableBinding):
         return np.arange(first // width, -(-(first + size) // width)), first % width
 
     def _write(self, index: int, value: NDArray[Any]) -> None:
-        self._variables[index].assign(value, read_value=False)
+        self._variables[index].assign(private.tensor(value) if value.dtype == np.float32 else value, read_value=False)
+
+    def write_slot(self, slot: Any, value: Floats) -> None:
+        slot.assign(private.tensor(value))
 
     def _constrain(self, index: int, constraint: Callable[[Any], Any]) -> None:
         self._variables[index].assign(constraint(self._variables[index].read_value()))
