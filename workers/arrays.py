@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,12 @@ from heteps.errors import HetepsError
 from heteps.optimizers.rule import Optimizer
 from heteps.protocol.layout import Layout, Variable
 from heteps.protocol.memory import ALIGNMENT
-from heteps.workers.buffers import SMALL_ELEMENTS, Buffers
+from heteps.workers.buffers import Buffers
 from heteps.workers.exchange import Stager
 
 Weights = dict[str, NDArray[np.float32]]
 
+_SMALL_ELEMENTS = 4096  # copying a variable of so few takes less time than the call that does it
 _LEAST_IN_BLOCK = 8
 _BLOCK_ELEMENTS = 1 << 15  # a script that keeps one variable keeps its whole block
 
@@ -52,8 +52,7 @@ class NamedArrays:
                 raise HetepsError(f"The initial value of '{name}' holds NaN or infinity.")
             self.names[name] = position
             self.variables.append(Variable(name, value.shape, "float32", 4, rule.spec()))
-        self._in_order, self._shapes = [v.name for v in self.variables], [v.shape for v in self.variables]
-        self._positions = tuple(range(len(self.variables)))
+        self._given_names, self._positions = list(self.names), tuple(self.names.values())  # as the last dict had them
         self._blocks: list[_Block] = []
         self._single: list[tuple[str, int]] = []  # the variables that are in no block, with their positions
 
@@ -66,15 +65,14 @@ class NamedArrays:
 
     def stage(self, exchange: Stager, gradients: Mapping[str, ArrayLike], advice: str) -> None:
         """Stage a gradient for each variable. `advice` starts the error for a dict with other names."""
-        if not isinstance(gradients, Mapping) or gradients.keys() != self.names.keys():
+        if not isinstance(gradients, Mapping) or not self._has_all(list(gradients)):
             raise HetepsError(f"{advice} for each of {list(self.names)}.")
-        given: list[Any] = list(map(gradients.__getitem__, self._in_order))
-        with suppress(AttributeError, TypeError):  # unless all are arrays of float32, each is looked at
-            if list(map(attrgetter("shape"), given)) == self._shapes:
-                return exchange.stage(self._positions, given)
-        given = list(map(floats, self._in_order, given))
-        for name, gradient, shape in zip(self._in_order, given, self._shapes, strict=True):
-            if gradient.shape != shape:
+        given: list[Any] = list(gradients.values())
+        with suppress(ValueError):  # unless all are float32, and of the right shapes, each is looked at
+            return exchange.stage(self._positions, given)
+        given = list(map(floats, self._given_names, given))
+        for name, gradient, position in zip(self._given_names, given, self._positions, strict=True):
+            if gradient.shape != (shape := self.variables[position].shape):
                 raise HetepsError(f"The gradient of '{name}' has shape {gradient.shape}, not {shape}.")
         return exchange.stage(self._positions, given)
 
@@ -87,12 +85,20 @@ class NamedArrays:
             weights.update(zip(block.names, block.copy(buffers), strict=True))
         return weights
 
+    def _has_all(self, names: list[str]) -> bool:
+        """Whether these are the variables' names, whose order is then noted."""
+        if names != self._given_names:
+            if self.names.keys() != set(names):
+                return False
+            self._given_names, self._positions = names, tuple(map(self.names.__getitem__, names))
+        return True
+
     def _find_blocks(self, layout: Layout) -> None:
         by_shape = defaultdict(list)
         for name, position in self.names.items():
-            by_shape[self._shapes[position]].append(name)
+            by_shape[self.variables[position].shape].append(name)
         for shape, names in by_shape.items():
-            if shape and 0 < math.prod(shape) <= SMALL_ELEMENTS and len(names) >= _LEAST_IN_BLOCK:
+            if shape and 0 < math.prod(shape) <= _SMALL_ELEMENTS and len(names) >= _LEAST_IN_BLOCK:
                 most = _BLOCK_ELEMENTS // math.prod(shape)
                 for some in (names[first : first + most] for first in range(0, len(names), most)):
                     starts = np.array([layout.offsets[self.names[name]] // ALIGNMENT for name in some])

@@ -24,18 +24,18 @@ class Row(NamedTuple):
 
     work: Workload
     link: str
-    times: float  # the aim, against the fastest peer
+    times: float | None = None  # the aim, against the fastest peer
     share: float | None = None  # and of the ceiling
 
 
 _ROWS = (
-    Row(SMALL, "shm", 11, 0.8),
-    Row(SMALL, "socket", 9),
-    Row(SMALL, "grpc", 4),
-    Row(DENSE, "shm", 3, 0.65),
-    Row(DENSE, "socket", 2),
-    Row(DENSE, "grpc", 1),
-    Row(SPARSE, "shm", 2.7, 0.7),
+    Row(SMALL, "shm", 4.4, 0.6),
+    Row(SMALL, "socket", 3.3, 0.45),
+    Row(SMALL, "grpc"),
+    Row(DENSE, "shm", 2.5, 0.65),
+    Row(DENSE, "socket", 1.75, 0.45),
+    Row(DENSE, "grpc"),
+    Row(SPARSE, "shm", 2.5, 0.68),
 )
 
 

@@ -15,7 +15,7 @@ from benchmarks.speed import timing
 from benchmarks.speed.memory import peak_memory
 from benchmarks.speed.workloads import LEARNING_RATE
 from heteps import Client
-from heteps.optimizers.kernels import copy_finite
+from heteps.optimizers.kernels.gather import Gather
 from heteps.workers.exchange import Update
 
 _BATCH = 32
@@ -37,14 +37,15 @@ class _Client(Client):
 
     def push_again(self) -> None:
         """The last gradient. It is in the link's buffer already, so nearly all of the time is the server's."""
-        self._run(self._exchange.apply(Update(LEARNING_RATE, _BATCH)))
+        self._run(self._exchange.apply(Update(LEARNING_RATE, _BATCH, scanned=True)))
 
 
 def push(server: int, parameters: int, variables: int, seconds: float, whole: bool = False) -> Costs:
     """Push to Adam for `seconds`. With `whole`, each is a call of `Client.push`, with its checks and copies."""
     process = psutil.Process(server)
     gradients = {f"w{index}": np.full(parameters // variables, 0.01, np.float32) for index in range(variables)}
-    copy_finite(*np.zeros((2, 1), np.uint32))  # loading the client's kernel is no part of a server's start
+    # Loading the client's kernels is no part of a server's start.
+    Gather([(1,)], [0], np.zeros(1, np.uint32))([np.zeros(1, np.float32)])
     with _Client() as client:
         client.declare(gradients, "adam", learning_rate=LEARNING_RATE, batch_size=_BATCH)
         client.push(gradients)

@@ -40,8 +40,8 @@ def aim(shown: str, target: str, met: bool) -> str:
     return f"{shown} ({target}{'' if met else ', **missed**'})"
 
 
-def times(value: float, least: float) -> str:
-    return aim(f"{value:.2f}x", f"{least:g}x", value >= least)
+def times(value: float, least: float | None) -> str:
+    return f"{value:.2f}x" if least is None else aim(f"{value:.2f}x", f"{least:g}x", value >= least)
 
 
 def share(value: float, least: float | None) -> str:

@@ -56,6 +56,7 @@ def _footprint(turns: Turns, seconds: float) -> None:
 def _limits(turns: Turns) -> str:
     each, memory = turns[f"{_LARGE} parameters, ns each"], turns["memory GB/s"]
     start, idle, held = turns["start s"], turns["idle MiB"], turns["held over state"]
+    many = turns[f"{_VARIABLES[-1]} variables, whole us"] / turns[f"{_VARIABLES[0]} variables, whole us"]
     rows = [
         ["From its command to the first applied push", aim(f"{start:.2f} s", "2 s", start < 2)],
         ["Resident memory, with a tiny model", aim(f"{idle:.0f} MiB", "200 MiB", idle < 200)],
@@ -68,6 +69,10 @@ def _limits(turns: Turns) -> str:
             share(_ADAM_BYTES / each / memory, 0.6),
         ],
         [f"One push on {cores()} cores, against one core", f"{turns['one thread, ns each'] / each:.2f}x as fast"],
+        [
+            f"A client's push of {_VARIABLES[-1]:,} variables, over {_VARIABLES[0]}",
+            aim(f"{many:.2f}x", "2x", many <= 2),
+        ],
     ]
     return table(("A server", "Measured (aim)"), rows)
 

@@ -13,7 +13,8 @@ from checks.large import values
 from checks.large.values import OVER_4_GIB
 from heteps.config.address import LOOPBACK, Address
 from heteps.config.settings import LINKS
-from heteps.optimizers.kernels import all_finite, copy_finite
+from heteps.optimizers.kernels import all_finite
+from heteps.optimizers.kernels.gather import Gather
 from heteps.optimizers.sgd import SGD
 from heteps.optimizers.staleness import Step
 from heteps.protocol.layout import Layout, Variable
@@ -54,7 +55,7 @@ def store() -> None:
     """The kernels of a push: staging, the search for NaN, and the update."""
     rule, initial, gradient = SGD(), allocate(SIZE), allocate(SIZE)
     values.fill(initial.view(np.float32))
-    copy_finite(initial.view(np.uint32), gradient.view(np.uint32))
+    Gather([(initial.size // 4,)], [0], gradient.view(np.uint32))([initial.view(np.float32)])
     initial.view(np.float32)[-1] = np.nan
     if all_finite(initial.view(np.uint32)):
         raise HarnessError("A NaN in the last element was not found.")

@@ -14,7 +14,7 @@ _DEVICE_FUNCTIONS: set[Callable[..., Any]] = set()
 
 def kernel(function: F, **options: Any) -> F:
     """Compile for the CPU, outside the GIL, and keep the result on disk."""
-    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
+    return cast(F, numba.njit(cache=True, error_model="numpy", **{"nogil": True} | options)(function))
 
 
 def nonallocating_kernel(function: F) -> F:

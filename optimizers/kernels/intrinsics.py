@@ -1,4 +1,4 @@
-"""LLVM intrinsics that Numba lacks, for short rows that lie far apart. Both take contiguous arrays."""
+"""LLVM intrinsics that Numba lacks. Those that take arrays need contiguous ones."""
 
 from typing import Any
 
@@ -36,3 +36,14 @@ def prefetch(typing: Any, array: Any) -> Any:
             builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, to keep, and as data
 
     return types.void(array), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def pointer(typing: Any, address: Any, kind: Any) -> Any:
+    """An address as a pointer to numbers of that kind."""
+    result = types.CPointer(kind.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(address, kind), emit

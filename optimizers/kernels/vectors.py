@@ -13,32 +13,18 @@ _EXPONENT = np.uint32(0x7F800000)  # all of these bits are set in NaN and infini
 
 def all_finite(bits: NDArray[np.uint32]) -> bool:
     """Whether no float32, given as its bits, is NaN or infinite."""
-    return all(stripes.run(bits.size, _scan, bits, None))
-
-
-def copy_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32]) -> bool:
-    """Copy `bits` to `target`, and find `all_finite(bits)` on the way."""
-    return all(stripes.run(bits.size, _scan, bits, target))
+    return all(stripes.run(bits.size, scan, bits, None))
 
 
 @kernel
-def _scan(start: int, stop: int, bits: NDArray[np.uint32], target: NDArray[np.uint32] | None) -> bool:
+def scan(start: int, stop: int, bits: NDArray[np.uint32], target: NDArray[np.uint32] | None) -> bool:
+    """Whether the elements from `start` until `stop` are finite. They are copied to any `target` on the way."""
     worst = np.uint32(0)
     for i in range(np.uint64(start), np.uint64(stop)):
         if target is not None:  # decided when it is compiled
             target[i] = bits[i]
         worst = max(worst, np.uint32(bits[i] & _EXPONENT))
     return bool(worst != _EXPONENT)
-
-
-@kernel
-def scatter_finite(bits: NDArray[np.uint32], target: NDArray[np.uint32], places: NDArray[np.int64]) -> bool:
-    """Do `copy_finite` for the consecutive parts of `bits`. A row of `places` is a start in `target`, and a size."""
-    finite, done = True, 0
-    for start, size in places:
-        finite &= _scan(0, size, bits[done : done + size], target[start : start + size])
-        done += size
-    return finite
 
 
 @kernel

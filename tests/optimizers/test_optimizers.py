@@ -10,7 +10,8 @@ from heteps.config.cluster import WorkerGroup
 from heteps.errors import HetepsError
 from heteps.optimizers.adam import Adam, AdamW
 from heteps.optimizers.batches import batch_sizes, expected_lag
-from heteps.optimizers.kernels import all_finite, copy_finite
+from heteps.optimizers.kernels import all_finite
+from heteps.optimizers.kernels.gather import Gather
 from heteps.optimizers.sgd import SGD
 from heteps.optimizers.staleness import Step
 from heteps.servers.shard.shard import Shard
@@ -144,7 +145,7 @@ def test_rows_that_do_not_fit_never_reach_a_kernel(slots, at, width):
 @given(st.lists(st.floats(width=32), max_size=40))
 def test_the_check_for_nan_agrees_with_numpy(values):
     bits, copy = np.array(values, np.float32).view(np.uint32), np.zeros(len(values), np.uint32)
-    assert all_finite(bits) == copy_finite(bits, copy) == np.isfinite(values).all()
+    assert all_finite(bits) == Gather([bits.shape], [0], copy)([bits.view(np.float32)]) == np.isfinite(values).all()
     assert (copy == bits).all()
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from heteps.optimizers.adam import Adam
-from heteps.optimizers.kernels import all_finite, copy_finite, stripes
+from heteps.optimizers.kernels import all_finite, stripes
+from heteps.optimizers.kernels.gather import Gather
 from heteps.optimizers.staleness import Step
 
 SIZE = 5 * 1024 + 3
@@ -54,6 +55,7 @@ def test_a_push_on_several_cores_has_the_same_bits_as_on_one(striped):
 def test_one_nan_is_found_in_any_stripe(striped, at):
     striped()
     values, target = np.arange(SIZE, dtype=np.float32), np.zeros(SIZE, np.uint32)
-    assert copy_finite(values.view(np.uint32), target) and (target.view(np.float32) == values).all()
+    gather, parts = Gather([(1500,), (SIZE - 1500,)], [0, 1500], target), np.split(values, [1500])
+    assert gather(parts) and (target.view(np.float32) == values).all()
     values[at] = np.nan
-    assert not all_finite(values.view(np.uint32)) and not copy_finite(values.view(np.uint32), target)
+    assert not all_finite(values.view(np.uint32)) and not gather(parts)

@@ -36,6 +36,40 @@ def test_a_push_is_a_step_weighted_by_its_examples(client: Client) -> None:
     assert_array_equal(first["w"], -1)  # a copy, which later steps leave alone
 
 
+def test_many_variables_in_any_order_each_get_their_own_gradient(client: Client) -> None:
+    random = np.random.default_rng(0)
+    shapes = [*[(3, 5)] * 40, *[(4000,)] * 20, *[()] * 9, *[(0, 2)] * 9, (7,), (5000,)]
+    expected = {f"v{n}": random.integers(9, size=shapes[n]).astype(np.float32) for n in random.permutation(len(shapes))}
+    client.declare(expected, learning_rate=1)
+    for kind in (np.float32, np.float64, np.float32):
+        names = random.permutation(list(expected)).tolist()
+        gradients = {name: random.integers(9, size=expected[name].shape).astype(kind) for name in names}
+        weights, expected = client.push(gradients), {name: old - gradients[name] for name, old in expected.items()}
+        assert list(weights) == list(expected)
+        for name, array in weights.items():
+            assert type(array) is np.ndarray and array.flags.c_contiguous
+            assert_array_equal(array, np.asarray(expected[name], np.float32), strict=True)
+            array[...] = -100  # which must reach no other, and no later step
+    gradients["v17"][2, 4] = np.inf
+    with pytest.raises(HetepsError, match="gradient of v17 on"):
+        client.push(gradients)
+    gradients["v17"] = gradients["v16"].T
+    with pytest.raises(HetepsError, match=r"'v17' has shape \(5, 3\), not \(3, 5\)"):
+        client.push(gradients)
+    assert_array_equal(client.pull()["v16"], expected["v16"])
+
+
+def test_a_gradient_is_scanned_for_nan_on_the_server_only_if_it_is_rounded(monkeypatch) -> None:
+    scans = []
+    monkeypatch.setattr("heteps.servers.shard.shard.all_finite", lambda bits: not scans.append(bits.size))
+    for compression, count in (("none", 0), ("bf16", 1)):
+        monkeypatch.setenv("HETEPS_COMPRESSION", compression)
+        with Client() as client:
+            client.declare({"w": np.zeros(4)})
+            client.push(ONES)
+        assert len(scans) == count
+
+
 def test_adam_follows_its_formula(client: Client) -> None:
     random = np.random.default_rng(0)
     weights, mean, square = random.normal(size=9), np.zeros(9), np.zeros(9)
