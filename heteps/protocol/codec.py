@@ -160,7 +160,7 @@ class ServerCodec:
         prefix = read_exactly(stream, _PREFIX.size)
         (context, descriptors, message), waits = _read_header(stream, prefix, _request_decoder())
         if context is not None:
-            self._context = context
+            self._context, self._needed = context, None  # another plan has another limit
         if descriptors is not None:
             self._descriptors, self._needed, self._all_shared = descriptors, None, None
         return Request(message, self._context), waits
@@ -189,10 +189,11 @@ class ServerCodec:
 
     def _resolve(self, message: Message[Any], descriptors: Descriptors) -> list[Buffer]:
         if (needed := self._needed) is None:
-            needed = self._needed = sum(self._inline_bytes(*descriptor) for descriptor in descriptors)
+            needed = sum(self._inline_bytes(*descriptor) for descriptor in descriptors)
+            if needed and needed > (limit := self._limit()):
+                raise TooLarge(f"A message is malformed: its {needed:,} bytes are over the limit of {limit:,}.")
+            self._needed = needed
             self._codecs = {number: place for number, (_, place) in enumerate(descriptors) if isinstance(place, str)}
-        if needed and needed > (limit := self._limit()):
-            raise TooLarge(f"A message is malformed: its {needed:,} bytes are over the limit of {limit:,}.")
         block, buffers, used = self._allocator(message, needed), [], 0
         for size, place in descriptors:
             if isinstance(place, int):

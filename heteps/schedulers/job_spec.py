@@ -10,7 +10,8 @@ from heteps.config.cluster import Cluster, Group, ServerGroup
 from heteps.errors import HetepsError
 
 MIB = 1 << 20
-PROCESS_BYTES = 256 * MIB  # what a server needs beside its shards and buffers
+PROCESS_BYTES = 256 * MIB  # what a server needs beside its shards and buffers,
+_PROCESS_WORKERS, _WORKER_BYTES = 32, 2 * MIB  # with so many workers, and for each further one
 PLACING = ("node_selector", "affinity", "beside")  # the keys that only Kubernetes's scheduler reads
 
 _THREADS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
@@ -112,10 +113,12 @@ class JobSpec:
         the members are told of less.
         """
         roles: dict[str, dict[str, Group]] = {"servers": {}, "workers": {}}
+        further = max(len(self.cluster.worker_members) - _PROCESS_WORKERS, 0)
         for group in self.groups:
             kept = {key: value for key, value in group.settings if key not in (*PLACING, "env")}
             if group.serves and group.settings.memory:
-                kept["memory"] = group.settings.memory - PROCESS_BYTES
+                left = group.settings.memory - PROCESS_BYTES
+                kept["memory"] = left - min(further * _WORKER_BYTES, left // 2)
             roles["servers" if group.serves else "workers"][group.name] = group.settings.model_construct(**kept)
         return self.cluster.model_copy(update=roles).to_yaml()
 

@@ -11,6 +11,7 @@ CONTROL_DSCP = 20
 SLOW_WRITE_SECONDS = 0.1
 
 _MOST_QUEUEING_MICROSECONDS = 100_000
+_LOOK_SECONDS = 0.02  # between two looks at a connection: far less than either limit
 _MOST_UNSENT_BYTES = 128 << 10
 _TCP_INFO = struct.Struct("68xI76xI")  # of Linux's struct tcp_info: tcpi_rtt and tcpi_min_rtt
 
@@ -25,9 +26,13 @@ class CongestionControl:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._may_queue = self._buffers_much = sys.platform == "linux" and connection.family != socket.AF_UNIX
+        self._looked = 0.0  # at the queue
 
     def after_write(self, started: float) -> None:
-        if self._buffers_much and time.monotonic() - started > SLOW_WRITE_SECONDS:
+        if (now := time.monotonic()) - self._looked < _LOOK_SECONDS:
+            return
+        self._looked = now
+        if self._buffers_much and now - started > SLOW_WRITE_SECONDS:
             self._buffers_much = False
             self._set(socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
         if self._may_queue and self._queueing() > _MOST_QUEUEING_MICROSECONDS:

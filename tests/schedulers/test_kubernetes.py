@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from heteps.config.cluster import Cluster, load
 from heteps.errors import HetepsError
+from heteps.schedulers.job_spec import JobSpec
 from heteps.schedulers.kubernetes.manifests import literal, written
 from tests.schedulers.rendering import KINDS, LAB, ODD, crds, expanded, jobset_spec, objects, render, started, templates
 
@@ -117,6 +118,12 @@ def test_members_get_the_cluster_with_room_left_for_a_servers_process():
         (n, g.memory, g.bandwidth) for n, g in given.server_members.items()
     ]
     assert {n: g.batch_size for n, g in told.worker_members.items()} == {"new-0": 80, "new-1": 80, "old-0": 40}
+
+
+@pytest.mark.parametrize(("memory", "mebibytes"), [("4Gi", 4096 - 256 - 2 * 68), ("300Mi", 22)])
+def test_many_workers_leave_a_servers_process_more_room(memory, mebibytes):
+    cluster = Cluster.from_yaml(f"servers: {{s: {{memory: {memory}}}}}\nworkers: {{w: {{replicas: 100}}}}")
+    assert Cluster.from_yaml(JobSpec(cluster, ["train.py"]).cluster_text()).servers["s"].memory == mebibytes << 20
 
 
 @every_kind
