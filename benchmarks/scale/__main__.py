@@ -1,18 +1,23 @@
-"""`make scale`: the processor time and the traffic of the coordinator of a large simulated job."""
+"""`make scale`: the start of a long epoch, and the load on the coordinator of a large simulated job."""
 
 import gc
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import median
 from typing import Annotated
 
 import typer
 
 from benchmarks import program
 from benchmarks.report import Report, Target
+from benchmarks.scale import first_step
 from benchmarks.speed.results import hardware
+from tests.support.commands import output_of
 from tests.support.coordinator_load import Cost, Load, measure
 
+_EXAMPLES, _TURNS = (1000, 10**9), 3
 _STEP_SECONDS = 1.0
 _EPOCHS, _STEPS = 2, 10  # of each worker, in an epoch
 _BARRIER_EPOCHS = 8
@@ -27,14 +32,26 @@ def main(
     workers: Annotated[int, typer.Option(min=8)] = 1000,
     servers: Annotated[int, typer.Option(min=3)] = 100,
 ) -> None:
-    """Measure a barrier at four sizes of fleet, and a whole job with and without copies."""
+    """Measure the start of an epoch, a barrier at four sizes of fleet, and a whole job with and without copies."""
     print(hardware(), end="\n\n")
+    print(_first_steps(), flush=True)
     print(_barriers([workers // 8, workers // 4, workers // 2, workers]), flush=True)
     for copies in (1, 2):
         load = measure(
             _timed, workers, servers, epochs=_EPOCHS, steps=_STEPS, step_seconds=_STEP_SECONDS, copies=copies
         )
         print(_job(f"{workers:,} workers and {servers:,} servers, with --copies {copies}", load), flush=True)
+
+
+def _first_steps() -> Report:
+    def seconds(kind: str, examples: int) -> float:
+        command = sys.executable, "-m", first_step.__name__, kind, str(examples)
+        return median(float(output_of(*command)) for _ in range(_TURNS))
+
+    times = {kind: [seconds(kind, examples) for examples in _EXAMPLES] for kind in first_step.KINDS}
+    rows = [["Examples", *(f"{n:,}" for n in _EXAMPLES)], *([k, *(f"{s:.3f}" for s in v)] for k, v in times.items())]
+    longest = max(each[-1] for each in times.values())
+    return Report("Seconds until the first step", rows, [Target("Within a second", f"{longest:.2f} s", longest < 1)])
 
 
 @contextmanager

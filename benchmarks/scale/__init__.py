@@ -1,0 +1,1 @@
+"""The benchmark of large fleets and long epochs."""
