@@ -62,7 +62,7 @@ def test_a_bug_in_a_shard_reaches_the_script_and_the_next_push_is_applied(monkey
     def script(client):
         client.declare({"w": np.zeros(4)}, learning_rate=1)
         with monkeypatch.context() as patch, pytest.raises(ServerBug, match=r"s0-0 failed at a Push: KeyError"):
-            patch.setattr(shard, "all_finite", failing(KeyError("planted")))
+            patch.setattr(shard.Shard, "_checked_sections", failing(KeyError("planted")))
             client.push({"w": np.ones(4)})
         return client.push({"w": np.ones(4)})["w"].tolist()
 
