@@ -25,7 +25,7 @@ def diverge(worker: Worker, *, again: bool = False) -> bool:
 
 def own(worker: Worker) -> AbstractContextManager[None]:
     """Draw from this worker's own streams for a while."""
-    return randomness.branched((_key(worker), worker.collectives), randomness.left_to_heteps())
+    return randomness.branched((_key(worker), worker.place), randomness.left_to_heteps())
 
 
 def _key(worker: Worker) -> tuple[int, int]:

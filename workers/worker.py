@@ -63,6 +63,7 @@ class Worker:
         self.rows = RowExchange(self.exchange)
         self.collectives = 0  # that it has reached
         self._pushes = 0  # of the job, at the last of those
+        self.fused = 0  # the collectives that it has saved by making several as one
         self.resumed = False  # whether the last one came from a checkpoint
         self.earlier_rate: str | None = None  # the declared model's in that checkpoint, if the script has changed it
         self.links = Links(session)
@@ -192,6 +193,11 @@ class Worker:
         if reason and self.session.is_chief and words != self._announced:
             self._announced = words
             self.session.announce(reason)
+
+    @property
+    def place(self) -> int:
+        """How far the script has come. It keys the random streams, which fusing collectives must not change."""
+        return self.collectives + self.fused
 
     def lease(self, request: RequestLease) -> Coroutine[Lease | EpochResult]:
         return self.session.ask(request)

@@ -233,9 +233,6 @@ class Job(JobRecord):
 
     def draw(self, worker: Member, message: Draw) -> Drawn:
         if message.stream not in self.streams:
-            for number in (n for n, stream in self.streams.items() if stream.drawn and n < message.stream):
-                self.streams[number].drawn = {}  # every worker has left it
-                self.drawn.add(number)
             self.streams[message.stream] = BatchStream.among([w.info.instance_id for w in self.membership.workers()])
         self.drawn.add(message.stream)
         return self.streams[message.stream].draw(worker.info.instance_id, message.sequence)

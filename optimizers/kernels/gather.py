@@ -36,23 +36,29 @@ class Gather:
         self._expected = np.array([number for shape in shapes for number in (len(shape), *shape)], np.int64)
         self._starts = np.array(starts, np.int64)
         self._stops = self._starts + np.array([np.prod(shape) for shape in shapes], np.int64)
-        self._sources = np.zeros(len(shapes), np.int64)
         if self._starts.min(initial=0) < 0 or self._stops.max(initial=0) > target.size:
             raise ValueError("An array's place lies outside the target.")
 
     def __call__(self, arrays: Sequence[Any]) -> bool:
         """Copy, and return whether no value is NaN or infinite. Other shapes or types raise ValueError."""
         held = tuple(arrays)
-        if not self._locate(held):
+        if (sources := self._addresses(held)) is None:
             held = tuple(map(_plain, held))
-            if not self._locate(held):
+            if (sources := self._addresses(held)) is None:
                 raise ValueError(f"The arrays have the shapes {[a.shape for a in held]}, and not {self._shapes}.")
-        return all(stripes.run(self._target.size, _copy, self._sources, self._starts, self._stops, self._target))
+        return all(stripes.run(self._target.size, self._stripe, sources, held))
 
-    def _locate(self, arrays: tuple[Any, ...]) -> bool:
-        if len(arrays) != self._sources.size:
-            return False
-        return bool(_locate(id(arrays) + _ITEMS, _HEAD, id(np.ndarray), id(_FLOAT32), self._expected, self._sources))
+    def _stripe(self, start: int, stop: int, sources: Words, held: object) -> bool:
+        """`held` keeps the arrays alive for as long as another thread copies, even if the caller is interrupted."""
+        return _copy(start, stop, sources, self._starts, self._stops, self._target)
+
+    def _addresses(self, arrays: tuple[Any, ...]) -> Words | None:
+        if len(arrays) != len(self._shapes):
+            return None
+        found = np.empty(len(arrays), np.int64)
+        return (
+            found if _locate(id(arrays) + _ITEMS, _HEAD, id(np.ndarray), id(_FLOAT32), self._expected, found) else None
+        )
 
 
 def _plain(given: Any) -> NDArray[np.float32]:

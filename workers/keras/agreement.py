@@ -38,6 +38,10 @@ class Agreement:
         """Wait for every worker, and agree."""
         self._synchronize(self._payload())
 
+    def pass_over(self) -> None:
+        """Note a point at which another collective does the work of `synchronize`."""
+        self._worker.fused += 1 + len(self._optimizers)
+
     def open_epoch(
         self, trainer: Trainer, signature: EpochSignature, seed: int, checksum: int | None, waits: Waits
     ) -> Epoch:
@@ -51,8 +55,10 @@ class Agreement:
                     self._run(self._worker.exchange.pull())
                     self._state.binding.load()
                 self._adopt(epoch.opened, own)
+                self.pass_over()
                 return epoch
             own.tentative, own.fingerprint, own.sums = False, None, {}
+            self._worker.fused -= 1
         self._synchronize(own)
         return self._run(trainer.open_epoch(signature, seed, opening))
 
@@ -72,6 +78,8 @@ class Agreement:
         if self._state.separate:
             barriers = (self._run(self._worker.barrier(Payload(rate=rate))) for rate in own.learning_rates)
             agreed.chief.learning_rates = [each.chief.rate for each in barriers]
+        else:
+            self._worker.fused += len(self._optimizers)
         self._adopt(agreed, own)
 
     def _adopt(self, agreed: Broadcast, own: Payload) -> None:

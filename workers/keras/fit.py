@@ -40,8 +40,10 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
         if wait:
             shared = logs.for_callbacks(connection.run(connection.worker.share_logs(find)))
         else:
+            connection.worker.fused += 1
             if validating and not connection.worker.exchange.replaying:
-                own.update(logs.plain(arguments.evaluate(model, callbacks=hooks.all)))
+                with pipeline.streams.own():
+                    own.update(logs.plain(arguments.evaluate(model, callbacks=hooks.all)))
             learner.agreement.unreported = found | own
             shared = logs.for_callbacks(found | own)
         if validating and not own:
@@ -89,6 +91,8 @@ def fit(backend: Backend, connection: Connection, mode: Mode, model: Any, argume
                 learner.agreement.synchronize()
                 if model.stop_training:
                     break
+            else:
+                learner.agreement.pass_over()
         if not (given and epochs):
             learner.state.fetch_slots()
         learner.finalize()

@@ -27,7 +27,7 @@ class FitStreams:
         self._worker, self.alone = worker, worker.session.position.world_size == 1
         self._start: object = worker.session.position.rank
         self._libraries = set(randomness.left_to_heteps() if self.alone else randomness.LIBRARIES)
-        randomness.converge(worker.collectives)
+        randomness.converge(worker.place)
         if not randomness.launched() and settings.seed() is not None:
             _log.warning("heteps: %s does not apply: only `heteps run` and `heteps node` seed a script.", settings.SEED)
 
@@ -57,8 +57,8 @@ class FitStreams:
             yield
         finally:
             if not self.alone or "random" in self._libraries:
-                with randomness.branched(self._worker.collectives, ["random"]):
+                with randomness.branched(self._worker.place, ["random"]):
                     private.set_global_seed(random.getrandbits(30))
 
     def own(self) -> AbstractContextManager[None]:
-        return randomness.branched((self._start, self._worker.collectives), self._libraries)
+        return randomness.branched((self._start, self._worker.place), self._libraries)

@@ -218,6 +218,7 @@ class Loop:
             if declaration.before_epoch(agreed.sums, reference, batches):
                 self._take_declaration()
             return order, opening()
+        self._worker.fused += 1
         if not is_current:  # it has come after the epoch's start
             raise HetepsError(
                 f"{self._session.client.who} has another model or batch size than the job has trained this epoch with. "
@@ -232,7 +233,7 @@ class Loop:
         """The key of this worker's own random streams. A lone worker draws as the script would without heteps."""
         position = self._session.position
         late = streams.late_start(self._worker)
-        return None if position.world_size == 1 else (position.rank, late, self._worker.collectives)
+        return None if position.world_size == 1 else (position.rank, late, self._worker.place)
 
     def _give(self, current: OpenEpoch, order: Order, start: int, stop: int) -> Iterator[Any]:
         wanted, epoch = order.at(start, stop), current.epoch

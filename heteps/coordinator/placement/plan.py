@@ -28,6 +28,8 @@ _NEAR = 1.01  # rooms within this ratio count as equal
 _SHRINK = 0.9  # of a shard whose backup finds no room
 _SHRUNK_AT_ONCE = 0.1  # of all shards, at most: so a large cluster takes no more attempts than a small one
 
+_FEW_WORKERS = 6  # with more, no earlier release has reserved less than this one
+
 
 class Holder(NamedTuple):
     """A server that holds a shard. One that comes back under a new incarnation holds nothing."""
@@ -100,13 +102,24 @@ class HeldRows(NamedTuple):
 def make_plan(
     version: int, model: int, signature: ModelSignature, membership: Membership, config: JobConfig, held: HeldRows
 ) -> Plan:
+    """A job with backups and few workers that does not fit otherwise gets the smaller reserve of earlier releases."""
+    reserve = _reserve(signature, membership, config)
+    try:
+        return _plan(version, model, reserve, membership, held)
+    except HetepsError:
+        if not reserve.copies or reserve.workers > _FEW_WORKERS:
+            raise
+    return _plan(version, model, reserve._replace(arriving=1), membership, held)
+
+
+def _plan(version: int, model: int, reserve: Reserve, membership: Membership, held: HeldRows) -> Plan:
     servers = {server.name: server for server in membership.available_servers()}
     if not servers:
         raise HetepsError("No server is left to hold the model. Start another one.")
-    reserve, capacities = _reserve(signature, membership, config), membership.capacities(servers.values())
+    capacities = membership.capacities(servers.values())
     placements = place(reserve, capacities)
     backups: Mapping[str, str] = {}
-    if config.copies > 1 and len(servers) > 1:
+    if reserve.copies and len(servers) > 1:
         hosts = {name: server.info.host for name, server in servers.items()}
         placements, backups = _with_backups(reserve, placements, hosts, everyone=bool(held.tables))
     routes = []

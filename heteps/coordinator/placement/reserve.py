@@ -50,6 +50,7 @@ class Reserve(NamedTuple):
     mode: str = "async"
     copies: bool = False
     checkpoints: bool = False
+    arriving: int = BACKUP_LANES  # the entries that are counted as on their way to a backup
 
     def for_primary(self, part: Part, blocks: int, shard: int | None = None) -> int:
         """The buffers of a server with these primaries, whose pool has so many `blocks`.
@@ -74,7 +75,7 @@ class Reserve(NamedTuple):
     def for_backup(self, part: Part, shard: int | None = None) -> int:
         """The buffers of a server that has the backups of another one's primaries."""
         shard = self._largest_shard(part) if shard is None else shard
-        arriving = min(min(self.workers * self._lanes, BACKUP_LANES) * shard, self.workers * part.pushed)
+        arriving = min(min(self.workers * self._lanes, self.arriving) * shard, self.workers * part.pushed)
         return arriving + self._applying(part, shard)
 
     @property

@@ -63,6 +63,20 @@ def test_a_stream_reserves_a_batch_for_each_worker_and_gives_each_batch_once():
     assert [stream.draw(*ask) for ask in asks] == [Drawn(n, again=False) for n in (0, 2, 2, 3, 4, 1, 1, 5, 3)]
 
 
+def test_a_batch_that_was_drawn_ahead_is_kept_while_the_script_goes_through_other_data():
+    drawn = []
+
+    def script(worker):
+        yield from worker.declare()
+        for stream, sequence in [(1, 0), (1, 1), (5, 0), (5, 1), (1, 1), (1, 2)]:
+            drawn.append((yield from worker.protocol.draw(stream, sequence)))
+
+    job = ScriptedJob(cluster(a={})).start_servers()
+    job.worker("a-0", script)
+    job.run()
+    assert drawn == [0, 1, 0, 1, 1, 2]
+
+
 def test_a_request_for_a_lease_does_not_go_through_the_fleet(monkeypatch):
     def script(worker):
         yield from worker.declare(reference=1)

@@ -89,6 +89,14 @@ def planned(size, servers, workers, **config):
     return preview(model, [], JobConfig(cluster, Deadlines(10), **config), GIB).servers
 
 
+@pytest.mark.parametrize(
+    ("workers", "memory"), [(1, "3.4G"), (2, "4.4G"), (3, "5.4G"), (4, "6.4G"), (6, "8.4G"), (7, "9.4G")]
+)
+def test_a_job_with_backups_fits_where_it_did_in_earlier_releases(workers, memory):
+    servers = planned(10**9, {"s": {"memory": memory, "replicas": 3}}, workers, copies=2)
+    assert sum(each.bytes for each in servers) == 6 * 10**9
+
+
 @pytest.mark.parametrize("workers", [64, 1000])
 def test_a_gigabyte_fits_two_servers_whatever_the_workers(workers):
     servers = planned(10**9, {"s": {"memory": "32Gi", "replicas": 2}}, workers, folder="saved")

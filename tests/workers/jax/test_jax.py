@@ -230,5 +230,5 @@ def test_one_collective_opens_an_epoch_and_one_ends_it():
         strategy, weights, counts = strategy_of(client), WEIGHTS, []
         for _ in range(4):
             weights, _ = strategy.epoch(lambda *given: (*given[:2], 1.0), weights, (), X, batch_size=50)
-            counts.append(strategy._connection.worker.collectives)
-    assert np.diff(counts).tolist() == [2, 2, 2]
+            counts.append((strategy._connection.worker.collectives, strategy._connection.worker.place))
+    assert np.diff(counts, axis=0).tolist() == [[2, 3]] * 3  # the streams' key goes on as in earlier releases

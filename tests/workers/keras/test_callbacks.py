@@ -169,8 +169,10 @@ def test_an_epoch_has_only_the_collectives_that_the_script_needs(one_server, arg
     for epochs in (2, 5):
         with strategy.scope():
             model = mlp()
-        before = strategy._connection.worker.collectives
+        before, place = strategy._connection.worker.collectives, strategy._connection.worker.place
         history = model.fit(X, Y, epochs=epochs, verbose=0, **arguments).history
         counts.append(strategy._connection.worker.collectives - before)
+        # Seeded streams are keyed by this, and earlier releases made 6 collectives an epoch and 3 around those.
+        assert strategy._connection.worker.place - place == 6 * epochs + 3
     assert counts[1] - counts[0] == 3 * each
     assert [epoch.logs["loss"] for epoch in server.status().epochs[-5:]] == history["loss"]
