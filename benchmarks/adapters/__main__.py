@@ -1,5 +1,6 @@
 """The program of the adapters benchmark: `python -m benchmarks.adapters [CASE...]`. A missed goal fails it."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -24,7 +25,8 @@ def measure(case: Case) -> Report:
     with temporary_commands() as commands:
         count = 1 + case.partner
         server = commands.heteps("server", "--listen=127.0.0.1:0", f"--workers={count}", "--linger=0")
-        env = {"HETEPS_ADDRESS": server.address, "PYTHONPATH": str(ROOT), "KERAS_BACKEND": case.backend}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        env = {"HETEPS_ADDRESS": server.address, "PYTHONPATH": path, "KERAS_BACKEND": case.backend}
         env |= _KEEP_MEMORY | {"OMP_NUM_THREADS": "1"}  # the server has a core of its own, as on another machine
         arguments = "-m", "benchmarks.adapters.script", msgspec.json.encode(case).decode()
         workers = [commands.python(*arguments, env=env | {"HETEPS_NAME": f"worker-{n}"}) for n in range(count)]
