@@ -32,7 +32,7 @@ def patience(monkeypatch):
 
 def fingerprint(arguments, held=(), workers=2):
     session = SimpleNamespace(position=SimpleNamespace(rank=0, world_size=workers))
-    worker = SimpleNamespace(session=session, collectives=0)
+    worker = SimpleNamespace(session=session, place=0)
     pipeline = InputPipeline(TensorFlowBackend(None), SimpleNamespace(worker=worker), arguments)
     model = keras.Layer()
     model.held = list(held)
