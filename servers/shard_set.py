@@ -235,8 +235,7 @@ class ShardSet:
         self.release()
 
     def statistics(self, meter: dict[str, float]) -> Statistics:
-        primaries, long_ago = self.primaries().values(), self._client.awake() - self._client.deadlines.lost
-        stuck = {index: log.stuck_since for index, log in self.logs.items() if log.stuck_since is not None}
+        primaries = self.primaries().values()
         return Statistics(
             pushes=max((shard.pushes for shard in primaries), default=0),
             not_finite=self._not_finite,
@@ -247,7 +246,7 @@ class ShardSet:
             tables=[shard.tables.usage() for shard in primaries if shard.tables.parts],
             progress=[shard.progress for shard in primaries],
             culprit=self._culprit,
-            stuck_backups=[index for index, since in stuck.items() if since < long_ago],
+            stuck_backups=[index for index, log in self.logs.items() if log.cut_off],
             tallies=dict(self._shards[0].tallies) if 0 in self._marks else None,
         )
 

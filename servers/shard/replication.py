@@ -50,6 +50,7 @@ class ReplicationLog:
         self._client, self._address, self._context, self._wake = client, client.dialable(address), context, wake
         self.entries: deque[_Entry] = deque()
         self.stuck_since: float | None = None
+        self._retry_failed = False
         self.full = False
         self._index = 0
         self._timeout_factor = 1
@@ -59,6 +60,15 @@ class ReplicationLog:
         """Whether the backup has been silent for so long that workers should look for another primary."""
         since = self.stuck_since
         return since is not None and self._client.awake() - since >= self._client.deadlines.control
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the job should go on without the backup.
+
+        A retry must have failed too: on a full link one connection may stall, and the next be slow but sound.
+        """
+        since = self.stuck_since if self._retry_failed else None
+        return since is not None and self._client.awake() - since > self._client.deadlines.lost
 
     def append(self, write: Request[Any] | None, respond: Respond[Any], reply: object) -> None:
         """Make a reply wait for its write. One with no write shares the next entry that leaves."""
@@ -83,10 +93,11 @@ class ReplicationLog:
         """Send an entry until the backup has confirmed it, and so all before it, or the log is closed."""
         client, entry.sent = self._client, True
         while entry in self.entries:
-            started, timeout = client.awake(), self._timeout_factor * client.deadlines.bulk
+            started, factor, is_retry = client.awake(), self._timeout_factor, self.stuck_since is not None
+            timeout = factor * client.deadlines.bulk
             (answer,) = yield from send([(self._address, entry.request)], timeout, bulk=True)
             if isinstance(answer, Ack):
-                self.stuck_since = None
+                self.stuck_since, self._retry_failed = None, False
                 while self.entries and self.entries[0].request.message.index <= entry.request.message.index:
                     for respond, reply in self.entries.popleft().waiting:
                         respond(reply)
@@ -95,8 +106,10 @@ class ReplicationLog:
                 timed_out = client.timed_out(started, timeout)
                 if self.stuck_since is None:
                     self.stuck_since = client.awake() - timed_out * timeout
-                if timed_out:  # gRPC shows no progress within a chunk
-                    self._timeout_factor = min(2 * self._timeout_factor, _LONGEST_TIMEOUT)
+                elif is_retry:
+                    self._retry_failed = True
+                if timed_out:  # gRPC shows no progress within a chunk. Lanes that fail together double it once
+                    self._timeout_factor = max(self._timeout_factor, min(2 * factor, _LONGEST_TIMEOUT))
                 for each in self.entries if self.broken else ():
                     if each.request.message.settle is None:
                         _refuse(each, "The shard's copy does not answer.")

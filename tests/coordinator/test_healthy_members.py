@@ -63,6 +63,25 @@ def test_and_a_real_death_is_still_seen_within_10_s(victim, kind):
     assert first["text"].startswith(f"{victim} has ") and 30 < first["seconds"] < 40 + 2  # its last message is late too
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_and_a_backup_whose_link_times_out_once_is_tried_again(seed):
+    stall = Fault("partition", "s-1", peer="s-2", at=30, seconds=16)
+    job = SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=[*QUEUE, stall])
+    result = count(job, examples=1600, epochs=1)
+    assert_counted(result.weights["counts"], 1, 1e-3)
+    assert texts(result) == [] and result.fired[stall]
+
+
+@pytest.mark.parametrize(("kind", "options", "seconds"), [("partition", {}, 9), ("drop", {"op": "copy"}, 6)])
+def test_a_backup_that_its_primary_cannot_reach_is_lost(kind, options, seconds):
+    cut = Fault(kind, "s-1", peer="s-2", at=3, seconds=12, **options)
+    result = count(SimulatedCluster(shape(3, 3), copies=2, speed=80, faults=[cut]), examples=1600, epochs=1)
+    assert_counted(result.weights["counts"], 1, 1e-3)
+    first, *_ = result.report["events"]
+    assert "cannot be reached by the server whose copy it holds" in first["text"]
+    assert seconds <= first["seconds"] - 3 < seconds + 1
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_and_a_coordinator_that_stops_there_is_replaced_once(seed):
     job = SimulatedCluster(shape(3, 3), seed=seed, copies=2, speed=80, faults=[*QUEUE, Fault("pause", "s-0", at=30)])
