@@ -25,7 +25,7 @@ from heteps.protocol.memory import ALIGNMENT, TRANSFER_BYTES
 from heteps.protocol.messages.shards import Push
 from heteps.servers.server import Server, ServerOptions
 from heteps.servers.shard.replication import Backup
-from heteps.servers.shard.shard import Shard
+from heteps.servers.shard_set import ShardSet
 from heteps.transport.server_connection import ServerConnection
 from tests.support import threaded_jobs
 from tests.support.commands import DEADLINE, until
@@ -77,8 +77,8 @@ def measure(loaded, commands, monkeypatch):
 def hold_until_all_have_come(server, monkeypatch):
     """The first push waits until each worker's has memory or waits for some, and the backup until the log is full."""
     pool, logs = server._listener._service.for_workers, lambda: server._node.agent.shards.logs.values()
-    allocate, push, apply = ServerConnection._allocate, Shard.push, Backup.apply
-    served, filled = set(), threading.Event()
+    allocate, serve, apply = ServerConnection._allocate, ShardSet.serve, Backup.apply
+    served, all_came, filled = set(), threading.Event(), threading.Event()
 
     def noting(connection, message, size):
         block = allocate(connection, message, size)
@@ -86,9 +86,11 @@ def hold_until_all_have_come(server, monkeypatch):
             served.add(connection)
         return block
 
-    def push_late(shard, request):
-        until(lambda: shard.pushes or len(served) + pool.waiting >= WORKERS)
-        return push(shard, request)
+    def serve_late(shards, handler, request, respond):
+        if isinstance(request.message, Push):
+            until(lambda: all_came.is_set() or len(served) + pool.waiting >= WORKERS)
+            all_came.set()
+        serve(shards, handler, request, respond)
 
     def apply_late(backup, request):
         if isinstance(request.message.write, Push):
@@ -97,7 +99,7 @@ def hold_until_all_have_come(server, monkeypatch):
         return apply(backup, request)
 
     monkeypatch.setattr(ServerConnection, "_allocate", noting)
-    monkeypatch.setattr(Shard, "push", push_late)
+    monkeypatch.setattr(ShardSet, "serve", serve_late)
     monkeypatch.setattr(Backup, "apply", apply_late)
 
 
