@@ -241,12 +241,12 @@ class Exchange:
             if keys:
                 push.rows, buffers = keys.listed(shard), buffers + keys.buffers(shard, [row[2] for row in rows])
             codecs = {}
-            # Deltas, adjustments and rows stay exact, and so does a reply of the true weights.
-            if not (self.compression and self._compresses):
-                push.scanned = update.scanned
-            else:
+            if self.compression and self._compresses:
+                # Deltas, adjustments and rows stay exact, and so does a reply of the true weights.
                 codecs = dict.fromkeys(trained, self.compression)
                 codecs |= {len(buffers) + number: "bf16" for number in trained if into and ahead}
+            else:
+                push.scanned = update.scanned
             requests[shard] = Request(push, self.routes.context(shard), buffers, into, codecs)
         return (yield from self.routes.start(requests))
 

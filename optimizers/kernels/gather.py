@@ -4,6 +4,7 @@ Python needs about 0.3 µs to look at an array, and Numba as long to take one as
 address of a tuple, and reads its arrays through the fields that NumPy's C interface has (`PyArrayObject`).
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from functools import partial
@@ -35,7 +36,7 @@ class Gather:
         self._shapes, self._target = list(shapes), target
         self._expected = np.array([number for shape in shapes for number in (len(shape), *shape)], np.int64)
         self._starts = np.array(starts, np.int64)
-        self._stops = self._starts + np.array([np.prod(shape) for shape in shapes], np.int64)
+        self._stops = self._starts + np.array([math.prod(shape) for shape in shapes], np.int64)
         if self._starts.min(initial=0) < 0 or self._stops.max(initial=0) > target.size:
             raise ValueError("An array's place lies outside the target.")
 

@@ -73,9 +73,7 @@ class Push(Message[Pushed]):
     steps: Examples = 1  # that have made its deltas
     carried: Examples = 0  # examples that count as applied from now on, though the worker still holds their gradient
     redeemed: Examples = 0  # examples that an earlier push has carried, and that this one applies or carries further
-    scanned: bool = (
-        False  # whether the worker has found the gradients of sections and rows finite, and sends them unrounded
-    )
+    scanned: bool = False  # whether the worker has found all its gradients finite, and sends them unrounded
 
 
 class Pull(Message[Clocks]):
