@@ -1,6 +1,5 @@
 """The program of the adapters benchmark: `python -m benchmarks.adapters [CASE...]`. A missed goal fails it."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from benchmarks import program
 from benchmarks.adapters.cases import CASES, Case, Outcome
 from benchmarks.report import Report, Target
 from heteps.errors import suggestion
-from tests.support.commands import ROOT, output_of, temporary_commands
+from tests.support.commands import output_of, python_path, temporary_commands
 
 MOST_DIFFERENCE = 1e-5
 _SECONDS = 1800  # far above what any run takes
@@ -25,8 +24,7 @@ def measure(case: Case) -> Report:
     with temporary_commands() as commands:
         count = 1 + case.partner
         server = commands.heteps("server", "--listen=127.0.0.1:0", f"--workers={count}", "--linger=0")
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        env = {"HETEPS_ADDRESS": server.address, "PYTHONPATH": path, "KERAS_BACKEND": case.backend}
+        env = {"HETEPS_ADDRESS": server.address, "PYTHONPATH": python_path(), "KERAS_BACKEND": case.backend}
         env |= _KEEP_MEMORY | {"OMP_NUM_THREADS": "1"}  # the server has a core of its own, as on another machine
         arguments = "-m", "benchmarks.adapters.script", msgspec.json.encode(case).decode()
         workers = [commands.python(*arguments, env=env | {"HETEPS_NAME": f"worker-{n}"}) for n in range(count)]

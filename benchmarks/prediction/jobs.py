@@ -15,7 +15,7 @@ from benchmarks.prediction.cases import BATCH, CASES
 from benchmarks.prediction.pace import JITTER
 from heteps.config.cluster import load
 from tests.support import forks
-from tests.support.commands import ROOT, output_of, temporary_commands
+from tests.support.commands import output_of, python_path, temporary_commands
 
 _PORT = 7070  # nothing else is in the namespace
 _SECONDS = 30
@@ -31,8 +31,7 @@ class Figures(NamedTuple):
 
 def prepare(names: Sequence[str]) -> None:
     """Import what the workers of these cases need, once for all of them."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    forks.prepare(sorted({_module(name) for name in names}), os.environ | _ONE_THREAD | {"PYTHONPATH": path})
+    forks.prepare(sorted({_module(name) for name in names}), os.environ | _ONE_THREAD | {"PYTHONPATH": python_path()})
 
 
 def predict(name: str, cluster: Path) -> Figures:

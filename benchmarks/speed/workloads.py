@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from tests.support.commands import ROOT
+from tests.support.commands import python_path
 
 WORKERS = 2
 SERVERS = 1
@@ -48,7 +48,7 @@ def environment() -> dict[str, str]:
     threads = str(max(1, cores() // (WORKERS + SERVERS)))
     pools = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     return inherited | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": python_path(),
         **dict.fromkeys(pools, threads),
         "TF_ENABLE_ONEDNN_OPTS": "1",
         "TF_CPP_MIN_LOG_LEVEL": "2",

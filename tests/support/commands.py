@@ -51,6 +51,11 @@ def output_of(*command: str, env: Mapping[str, str] | None = None, seconds: floa
     return done.stdout
 
 
+def python_path() -> str:
+    """A PYTHONPATH with the repository's root, and then whatever this process was given."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 def end_with_parent() -> None:
     """Have Linux send this process SIGTERM when its parent dies: a parent that is killed runs no `finally`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
