@@ -92,6 +92,10 @@ class RemoteProcess:
         told = self.pending and any(number != signal.SIGCONT for number in list(self._signals))
         return told or self._reaped.is_set()
 
+    def is_to_be_killed(self) -> bool:
+        """Whether SIGKILL waits to be delivered, so that `begin` need not start the member."""
+        return signal.SIGKILL in list(self._signals)
+
     def signal(self, number: signal.Signals) -> None:
         self._signals.append(number)
 

@@ -156,7 +156,7 @@ class SshBackend(LaunchBackend):
             variables[settings.REPORT_CHIEF] = "1"
         connection = host.connection
         if spec.cluster and self._mirror:
-            self._mirror.send(host)
+            self._mirror.send(host, remote.is_to_be_killed)
         defaults = environment.defaults(placement.cluster, name, placement.threads[name])
         pid = connection.call("start", spec._replace(variables=variables), defaults, listen, self._project.working)
         return partial(_poll, connection, pid)

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from heteps.errors import HetepsError
-from heteps.launch.remote import MachineLost
+from heteps.launch.remote import Cancelled, MachineLost
 from heteps.launch.ssh import transfer
 from heteps.launch.ssh.hosts import Host
 from heteps.launch.ssh.workspace import CHECKPOINTS, Stored
@@ -35,11 +35,11 @@ class CheckpointMirror:
     def close(self) -> None:
         self._folder.close()
 
-    def send(self, host: Host) -> None:
+    def send(self, host: Host, interrupted: Callable[[], object]) -> None:
         """Give the host of a first server what to resume from, unless it has had the last one, and still has that."""
         with self._lock:
             with suppress(HetepsError):  # then the last that has arrived must do
-                self.fetch()
+                self.fetch(interrupted)
             if host is self._holder and _stored(host):
                 return
             if host is not self._holder:  # otherwise its journal lets the job go on
@@ -50,7 +50,12 @@ class CheckpointMirror:
                 paths.append(root / checkpoint.name)
                 checkpoint.close()
             files = (file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))
-            transfer.send(host.connection, {f"{CHECKPOINTS}/{file.relative_to(root)}": file for file in files})
+            places = {f"{CHECKPOINTS}/{file.relative_to(root)}": file for file in files}
+            try:
+                transfer.send(host.connection, places, interrupted)
+            except Cancelled:
+                host.connection.call("clear_checkpoints")  # a part would pass for a new checkpoint, and be fetched
+                raise
             self._seen |= {(host, each.name, each.modified) for each in _stored(host)}
             self._holder = host
 

@@ -16,7 +16,7 @@ from heteps.launch.ssh.workspace import RemoteFile
 _WINDOW = 16
 
 
-def send(connection: Connection, files: Mapping[str, Path]) -> None:
+def send(connection: Connection, files: Mapping[str, Path], interrupted: Callable[[], object] = bool) -> None:
     """Copy each file to its path in the host's folder."""
 
     def calls() -> Iterator[Future[Any]]:
@@ -25,6 +25,8 @@ def send(connection: Connection, files: Mapping[str, Path]) -> None:
                 with path.open("rb") as file:
                     state = os.fstat(file.fileno())
                     for offset in range(0, state.st_size or 1, CHUNK_BYTES):
+                        if interrupted():
+                            raise Cancelled
                         yield connection.submit(
                             "write", name, offset, state.st_mode & 0o777, data=file.read(CHUNK_BYTES)
                         )

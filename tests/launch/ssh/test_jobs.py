@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +32,21 @@ with heteps.Client() as client:
             pathlib.Path(name).write_text("the chief's")
     else:
         pathlib.Path("kept.txt").write_text("another worker's")
+"""
+LARGE = """
+import heteps, numpy as np
+with heteps.Client() as client:
+    client.declare({"w": np.ones(10_000_000, np.float32)})
+    client.push({"w": np.ones(10_000_000, np.float32)})
+"""
+# A Python whose input arrives at about 1 MB/s, and is kept in a file.
+SLOW_PYTHON = """\
+#!/bin/bash
+exec {python} "$@" < <({python} -c '
+import os, time
+while data := os.read(0, 1 << 16):
+    os.write(1, data), os.write(2, data), time.sleep(len(data) / 1e6)
+' 2> {sent})
 """
 TOKEN = "0123456789abcdef-a-secret"
 
@@ -127,3 +143,20 @@ def test_a_launcher_that_falls_silent_leaves_nothing_running(lab, tmp_path):
     job.process.send_signal(signal.SIGSTOP)
     until(lambda: [each.pid for each in lab.commands.running()] == [job.process.pid], lambda: str(job))
     assert lab.left_on_hosts() == []
+
+
+@pytest.mark.long
+def test_ctrl_c_does_not_wait_for_a_checkpoint_that_is_on_its_way_to_a_host(lab, tmp_path):
+    (lab.project / "train.py").write_text(LARGE)
+    (python := tmp_path / "python").write_text(SLOW_PYTHON.format(python=sys.executable, sent=tmp_path / "sent"))
+    python.chmod(0o700)
+    lab.run("--hosts", "alpha", "--checkpoint-dir", "saved", "train.py").succeed()
+    saved = sorted(lab.project.glob("saved/checkpoint-*"))
+    job = lab.run("--hosts", "beta", "--python", str(python), "--checkpoint-dir", "saved", "train.py")
+    job.until(lambda: list(lab.hosts.glob("beta/tmp/*/checkpoints/checkpoint-*")), "a part of the checkpoint")
+    job.process.send_signal(signal.SIGINT)
+    assert job.wait() == 130, job
+    assert (tmp_path / "sent").stat().st_size < 20_000_000
+    assert sorted(lab.project.glob("saved/checkpoint-*")) == saved and "come back" not in job.err
+    assert lab.left_on_hosts() == []
+    lab.commands.assert_nothing_left()
