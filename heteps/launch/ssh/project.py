@@ -15,7 +15,7 @@ from heteps.errors import HetepsError
 
 DEFAULT_LIMIT = 256 << 20
 MOST_FILES = 50_000
-_NEVER = (".git", "__pycache__")
+_NEVER = (".git", ".ssh", "__pycache__")  # a script may lie in the home folder, beside the user's keys
 
 
 class _Rules(NamedTuple):

@@ -98,7 +98,7 @@ def test_the_files_are_those_that_git_would_take(tmp_path, monkeypatch):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     command = ["git", "-c", "core.excludesFile=", "ls-files", "-z", "--others", "--exclude-standard", "src"]
     taken = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout.decode().split("\0")[:-1]
-    write(tmp_path / "src", {"env/pyvenv.cfg": "", "__pycache__/a.pyc": "", "saved/checkpoint": ""})
+    write(tmp_path / "src", {"env/pyvenv.cfg": "", "__pycache__/a.pyc": "", "saved/checkpoint": "", ".ssh/key": ""})
     (tmp_path / "src/sub/loop").symlink_to(tmp_path / "src")
     monkeypatch.chdir(tmp_path)
     project = Project(Program(str(tmp_path / "src/train.py")), 1000, [tmp_path / "src/saved"])
