@@ -12,7 +12,7 @@ from heteps.cli.options import ServerFlags
 from heteps.cli.serving import serve
 from heteps.config import devices, settings
 from heteps.config.address import Address
-from heteps.config.cluster import Cluster, ServerGroup
+from heteps.config.cluster import Cluster, Group, ServerGroup
 from heteps.config.program import Program
 from heteps.errors import HetepsError, JobEnded
 from heteps.launch import environment, output_filter
@@ -53,6 +53,8 @@ def node(
         raise HetepsError("--unshared needs --checkpoint-dir, and not --copies 2, under which any server may write it.")
     address, linger = Address.parse(listen) if listen else None, flags.linger_seconds(task)
     variables = {settings.TIMEOUT: str(config.deadlines.timeout)}
+    if unshared and config.folder:
+        variables[settings.DELIVER] = config.folder
     if task and task.role == "evaluator" and not name:
         program.check("The evaluator has no")
         if not settings.text(settings.ADDRESS):  # the script may not know the servers' types without the file
@@ -68,7 +70,7 @@ def node(
         )
     group, serves_first = group_of(chosen, name), name == next(iter(chosen.server_members))
     os.environ.update(devices.memory_growth(chosen, group) | dict(os.environ) | group.env)
-    os.environ.update(_devices(task, chosen, name))
+    os.environ.update(_devices(task, chosen, name, group))
     output_filter.start(name, shown, is_chief=environment.is_likely_shown(chosen, name))
     if serves_first:
         for remark in environment.not_applied(chosen, ["hosts"], "the engine has placed the members"):
@@ -82,15 +84,13 @@ def node(
     program.check(f"{name} has no")
     addresses = job_addresses(task, chosen, name, config.deadlines.timeout)
     variables |= {settings.NAME: name, settings.ADDRESS: ",".join(map(str, addresses))}
-    if unshared and config.folder:
-        variables[settings.DELIVER] = config.folder
     _become_script(program, variables, name)
 
 
-def _devices(task: SchedulerTask | None, cluster: Cluster, name: str) -> dict[str, str]:
+def _devices(task: SchedulerTask | None, cluster: Cluster, name: str, group: Group) -> dict[str, str]:
     """A member's device variables. There are none if the scheduler, or the user who named it, assigns devices."""
     here: list[str] | None = [name]
-    if devices.asked(name, group_of(cluster, name)):
+    if devices.asked(name, group):
         here = task.neighbours(cluster) if task and not settings.text(settings.NAME) else None
     return DeviceAssignment(cluster, os.environ, here=here).variables().get(name, {}) if here else {}
 
