@@ -1,7 +1,6 @@
 """Members as Kubernetes starts and stops them, as processes. `make kubernetes-check` has the real controller."""
 
 import signal
-import socket
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from heteps.protocol.messages.base import Request
 from heteps.protocol.messages.files import DeliverFile
 from heteps.servers.checkpoints.deliveries import Deliveries
 from tests.schedulers.test_detection import tf_config
+from tests.schedulers.test_whole_jobs import free_addresses
 from tests.support import counting
 from tests.support.commands import until
 
@@ -27,10 +27,7 @@ with heteps.Client() as client:
 
 class Pods:
     def __init__(self, commands, *flags, servers):
-        listening = [socket.create_server(("127.0.0.1", 0)) for _ in range(servers)]
-        self.addresses = ",".join(f"127.0.0.1:{each.getsockname()[1]}" for each in listening)
-        for each in listening:
-            each.close()
+        self.addresses = ",".join(free_addresses(servers))
         self.commands, self.flags = commands, ("--servers", str(servers), "--workers", "1", "--linger", "60", *flags)
 
     def start(self, name, folder, *script, **variables):
