@@ -83,7 +83,8 @@ def binding_of(task: SchedulerTask | None, config: JobConfig, name: str) -> Serv
     others = [address for address in addresses if address != own]
     same_port = task and task.has_own_ip and not is_loopback(addresses[0].host)
     listen = _listening(own or Address(addresses[0].host, addresses[0].port if same_port else 0))
-    # In pods a folder that has a journal is one that all share. And the members must know where to look for it.
+    # A server that had taken over may resume the job only if the members know its address, and only in a pod, where
+    # a folder that has a journal is one that all servers share.
     last = _last_coordinator(config) if listed and settings.in_pod() else None
     if first or last == name:  # it joins the job only if that has outlived an earlier start of this server
         with closing(AdminClient(name, others, timeout)) as admin:

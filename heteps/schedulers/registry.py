@@ -28,10 +28,10 @@ KUBERNETES = {
     "jobs": jobset.render_jobs,
 }
 TARGETS: dict[str, Callable[[JobSpec], Rendered]] = {**KUBERNETES, "slurm": slurm.render, "tony": tony.render}
-# How launchers name a task's rank, and the number of tasks. Some give no number.
+# How launchers name a task's rank, and the number of tasks.
 _RANK = re.compile(r"(.*_)?RANK|MP_CHILD|AWS_BATCH_JOB_NODE_INDEX")
 _SIZE = re.compile(r"(.*_)?(WORLD_SIZE|PMI_SIZE|JOB_SIZE|NAMESPACE_SIZE|MP_PROCS|JOB_NUM_NODES)")
-_LONE_RANKS = ("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PBS_VNODENUM")
+_LONE_RANKS = ("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PBS_VNODENUM")  # these need no number of tasks beside them
 
 
 def unknown_rank(environment: Environment = os.environ) -> str | None:

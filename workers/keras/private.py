@@ -74,7 +74,7 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-@contextmanager
+@contextmanager  # PyTorch 2.9 cannot compile a step if this returns the context of `replaced` itself
 def at_rate(optimizer: Any, factor: Any) -> Iterator[None]:
     """Hold an optimizer's rate for a while at `factor` times what it is now, whatever becomes of its `iterations`."""
     rate = keras.ops.convert_to_tensor(keras.optimizers.Optimizer._get_current_learning_rate(optimizer))
